@@ -1,0 +1,53 @@
+"""tensorsmith compiles models and kernels into native libraries that need only libc."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorsmith._version import __version__
+from tensorsmith.errors import Error
+from tensorsmith.runtime.module import Function, Module, load_module
+from tensorsmith.target import Target
+
+if TYPE_CHECKING:
+    from tensorsmith import ops, te
+    from tensorsmith.driver.build import build, lower
+    from tensorsmith.driver.compile import compile  # noqa: A004
+    from tensorsmith.graph.graph import Graph
+
+__all__ = [
+    "Error",
+    "Function",
+    "Graph",
+    "Module",
+    "Target",
+    "__version__",
+    "build",
+    "compile",
+    "load_module",
+    "lower",
+    "ops",
+    "te",
+]
+
+# The compiler is imported on first use, so that a program that only runs libraries starts quickly.
+_LAZY_MODULES = ("ops", "te")
+_LAZY_NAMES = {
+    "Graph": "graph.graph",
+    "build": "driver.build",
+    "compile": "driver.compile",
+    "lower": "driver.build",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

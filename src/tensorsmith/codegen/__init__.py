@@ -1,0 +1,1 @@
+"""From loops to C, and from C and the runtime to a library."""

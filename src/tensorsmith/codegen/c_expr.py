@@ -1,0 +1,225 @@
+"""Prints expressions as C. Shared subexpressions and run-time checks become statements."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import ChainMap, Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tensorsmith.codegen.c_support import Support, quote
+from tensorsmith.errors import InternalError
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.dtype import INDEX, UINT8
+from tensorsmith.ir.expr import (
+    ONE,
+    Binary,
+    Broadcast,
+    Call,
+    Cast,
+    Checked,
+    Compare,
+    Const,
+    Expr,
+    Load,
+    Pack,
+    Ramp,
+    Select,
+    Var,
+)
+from tensorsmith.ir.intrinsics import ARGUMENT_SIZE
+from tensorsmith.ir.names import Names
+from tensorsmith.ir.traverse import walk
+
+_KEYWORDS = """alignas alignof asm auto begin bool break case char closure const constexpr context
+continue default do double else end enum extern false float for frame goto if inline int linux long
+nullptr register restrict return short signed sizeof static struct switch true typedef typeof union
+unix unsigned void volatile while NULL""".split()  # noqa: SIM905
+# Our own names, vector types, and the shapes of standard types and macros.
+_CLAIMED = re.compile(r"ts_|TS|kernel_|[fiu]\d+x\d+u?$|.*_t$|[A-Z0-9]+_[A-Z0-9_]*[A-Z]$")
+
+_ADDITIVE, _MULTIPLICATIVE, _UNARY = 2, 3, 4
+
+
+class CNames(Names):
+    def __init__(self) -> None:
+        super().__init__(_KEYWORDS)
+
+    def spell(self, wish: str) -> str:
+        stem = super().spell(wish)
+        return f"v_{stem}_v" if _CLAIMED.match(stem) else stem
+
+
+class Lines:
+    """Indented lines of C."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._depth = 0
+
+    def add(self, *lines: str) -> None:
+        self.lines.extend("  " * self._depth + line for line in lines)
+
+    @contextmanager
+    def braces(self, opening: str = "") -> Iterator[None]:
+        self.add(f"{opening} {{".lstrip())
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.add("}")
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+
+class ExprPrinter:
+    """Prints the expressions of one statement, adding to `out` what must run before it."""
+
+    def __init__(self, support: Support, names: Names, out: Lines, roots: Sequence[Expr]) -> None:
+        self._support = support
+        self._names = names
+        self._out = out
+        self._uses = Counter(child for node in walk(*roots) for child in node.children)
+        self._uses.update(roots)
+        self._temporaries: ChainMap[Expr, str] = ChainMap()
+
+    def __call__(self, expr: Expr, context: int = 0) -> str:
+        if expr in self._temporaries:
+            return self._temporaries[expr]
+        text, precedence = self._render(expr)
+        if self._uses[expr] > 1 and _worth_naming(expr):
+            self._temporaries[expr] = self.temporary(expr, text)
+            return self._temporaries[expr]
+        return f"({text})" if precedence < context else text
+
+    def temporary(self, like: Expr, text: str) -> str:
+        name = self._names.fresh("t")
+        self._out.add(f"const {self._support.type(like.dtype)} {name} = {text};")
+        return name
+
+    def name(self, thing: Var | Buffer) -> str:
+        return self._names.of(thing, thing.name)
+
+    def element(self, buffer: Buffer, index: Expr) -> str:
+        """The lvalue of a scalar or of a contiguous vector."""
+        if not isinstance(index, Ramp):
+            return f"{self.name(buffer)}[{self(index)}]"
+        vector = self._support.memory_type(buffer.dtype.with_lanes(index.lanes))
+        return f"*({vector}*)&{self.element(buffer, index.base)}"
+
+    def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
+        text = self(value)
+        if isinstance(index, Ramp) and index.stride is not ONE:
+            lanes, base = self.temporary(value, text), self(index.base, _ADDITIVE)
+            stride, sign = self(index.stride, _UNARY), "-" if value.dtype.kind == "bool" else ""
+            for at in range(index.lanes):
+                self._out.add(
+                    f"{self.name(buffer)}[{base} + {at} * {stride}] = {sign}{lanes}[{at}];"
+                )
+            return
+        if isinstance(index, Ramp) and value.dtype.kind == "bool":
+            text = f"{self._support.cast(value.dtype, UINT8.with_lanes(index.lanes))}({text})"
+        self._out.add(f"{self.element(buffer, index)} = {text};")
+
+    def check(self, condition: Expr, failure: str, message: str, details: Sequence[Expr]) -> None:
+        test = self(condition, _UNARY)
+        values = f"(const int64_t[]){{{', '.join(map(self, details))}}}" if details else "0"
+        fail = f"ts_fail(context, {quote(failure)}, {quote(message)}, {values})"
+        self._out.add(f"if (TS_UNLIKELY(!{test})) return {fail};")
+
+    def _apply(self, function: str, operands: Sequence[Expr]) -> tuple[str, int]:
+        return f"{function}({', '.join(map(self, operands))})", _UNARY
+
+    def _render(self, expr: Expr) -> tuple[str, int]:
+        support, dtype = self._support, expr.dtype
+        match expr:
+            case Const(value):
+                text = support.literal(value, dtype)
+                return text, 0 if text.startswith("-") else _UNARY
+            case Var():
+                return self.name(expr), _UNARY
+            case Load(buffer, (index,)):
+                text = self.element(buffer, index)
+                if dtype.kind == "bool":
+                    text = f"{support.cast(UINT8.with_lanes(dtype.lanes), dtype)}({text})"
+                return text, _UNARY
+            case Binary():
+                return self._binary(expr)
+            case Compare(op, left, right):
+                sign = "-" if left.dtype.kind == "bool" and dtype.lanes > 1 else ""
+                level = _UNARY if sign else _ADDITIVE
+                text = f"{sign}{self(left, level)} {op} {sign}{self(right, level)}"
+                return (text, 1) if dtype.lanes == 1 else (support.mask(text, left.dtype), _UNARY)
+            case Select(condition) if condition.dtype.lanes > 1:
+                return self._apply(support.blend(dtype), expr.children)
+            case Select():
+                return self._select(expr)
+            case Cast(_, value):
+                return self._apply(support.cast(value.dtype, dtype), [value])
+            case Call(_, function, (parameter, axis)) if function == ARGUMENT_SIZE:
+                return f"frame->arguments[{self(parameter)}].shape[{self(axis)}]", _UNARY
+            case Call(_, function, arguments):
+                return self._apply(
+                    support.call(function, dtype, [a.dtype for a in arguments]), arguments
+                )
+            case Checked(value, condition, failure, message, details):
+                self.check(condition, failure, message, details)
+                return self(value, _UNARY), _UNARY
+            case Broadcast(value):
+                return self._apply(support.broadcast(dtype), [value])
+            case Ramp(base, stride, lanes):
+                steps = support.vector(dtype, [str(at) for at in range(lanes)])
+                first, step = (
+                    self._apply(support.broadcast(dtype), [x])[0] for x in (base, stride)
+                )
+                return f"{first} + {step} * {steps}", _ADDITIVE
+            case Pack(elements):
+                return support.vector(dtype, list(map(self, elements))), _UNARY
+        raise InternalError(f"cannot print `{expr}` as C")
+
+    def _binary(self, expr: Binary) -> tuple[str, int]:
+        op, left, right, dtype = expr.op, expr.left, expr.right, expr.dtype
+        if op in ("&", "|", "^"):
+            return f"{self(left, _UNARY)} {op} {self(right, _UNARY)}", 0
+        number = _constant(right)
+        native = (
+            op in ("+", "-", "*", "/") if dtype.is_float else dtype.element is INDEX and op in "+-*"
+        )
+        if native or (dtype is INDEX and op in ("/", "%") and number is not None and number > 0):
+            level = _ADDITIVE if op in "+-" else _MULTIPLICATIVE
+            return f"{self(left, level)} {op} {self(right, level + 1)}", level
+        if op in ("min", "max") and number is None and _constant(left) is not None:
+            left, right, number = right, left, _constant(left)
+        known = op in ("min", "max") and number is not None and not math.isnan(number)
+        return self._apply(self._support.binary(op, dtype, right_is_number=known), [left, right])
+
+    def _select(self, select: Select) -> tuple[str, int]:
+        test, outer = self(select.condition, 1), self._out
+        sides = []
+        for side in (select.then, select.otherwise):
+            self._out, self._temporaries = Lines(), self._temporaries.new_child()
+            sides.append((self(side, 1), self._out.lines))
+            self._out, self._temporaries = outer, self._temporaries.parents
+        if not any(before for _, before in sides):
+            text = f"{test} ? {sides[0][0]} : {sides[1][0]}"
+            # C would type a choice between two small literals as an int.
+            return (f"(int64_t)({text})", _UNARY) if select.dtype is INDEX else (text, 0)
+        result = self._names.fresh("t")
+        outer.add(f"{self._support.type(select.dtype)} {result};")
+        for opening, (text, before) in zip((f"if ({test})", "else"), sides, strict=True):
+            with outer.braces(opening):
+                outer.add(*before, f"{result} = {text};")
+        return result, _UNARY
+
+
+def _constant(expr: Expr) -> float | None:
+    scalar = expr.value if isinstance(expr, Broadcast) else expr
+    return scalar.value if isinstance(scalar, Const) else None
+
+
+def _worth_naming(expr: Expr) -> bool:
+    """Plain index arithmetic reads better in place, and the C compiler shares it anyway."""
+    if isinstance(expr, Ramp) or _constant(expr) is not None or isinstance(expr, Var):
+        return False
+    return not (isinstance(expr, Binary) and expr.dtype is INDEX and expr.op in ("+", "-", "*"))

@@ -1,0 +1,107 @@
+"""A whole program as C: a translation unit per kernel, and one for the entries and their tables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tensorsmith.codegen.c_function import FunctionPrinter, kernel_symbol
+from tensorsmith.codegen.c_support import Support, quote
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.dtype import DType
+from tensorsmith.ir.expr import Call, Const, Var
+from tensorsmith.ir.intrinsics import ARGUMENT_SIZE
+from tensorsmith.ir.program import Entry, Kernel, Program
+from tensorsmith.ir.sizes import format_shape
+from tensorsmith.ir.stmt import Let
+
+_FFI_PARAMETERS = "void* self, const TSValue* arguments, int32_t count, TSValue* result"
+
+
+def _unit(support: Support, parts: Sequence[str]) -> str:
+    return "\n\n".join(filter(None, ['#include "kernel.h"', support.text(), *parts])) + "\n"
+
+
+def _printer(support: Support, kernel: Kernel) -> FunctionPrinter:
+    return FunctionPrinter(support, kernel_symbol(kernel.name))
+
+
+def kernels_unit(kernels: Sequence[Kernel]) -> str:
+    support = Support()
+    return _unit(support, [_printer(support, kernel).kernel(kernel) for kernel in kernels])
+
+
+def host_unit(program: Program, description: dict[str, Any], *, with_kernels: bool = False) -> str:
+    """The entries and all that the runtime reads. Kernels are only declared, unless asked for."""
+    support = Support()
+    if with_kernels:
+        parts = [_printer(support, kernel).kernel(kernel) for kernel in program.kernels]
+    else:
+        parts = ["\n".join(f"{_printer(support, k).prototype(k)};" for k in program.kernels)]
+    for number, entry in enumerate(program.entries):
+        parts.append(FunctionPrinter(support, f"ts_entry{number}").entry(entry, program.weights))
+    return _unit(support, [*parts, _tables(program, description), _exports(program, description)])
+
+
+def _data_type(dtype: DType) -> str:
+    return f"{{TS_{dtype.stored.kind.upper()}, {dtype.bits}, 1}}"
+
+
+def _parameter(parameter: Buffer | Var, entry: Entry) -> str:
+    head = f"{quote(parameter.name)}, {_data_type(parameter.dtype)}"
+    if isinstance(parameter, Var):
+        return f'{{{head}, -1, 0, "", false}}'
+    sizes = ", ".join(str(size) if isinstance(size, int) else "-1" for size in parameter.shape)
+    shape = f"(const int64_t[]){{{sizes or 0}}}, {quote(format_shape(parameter.shape))}"
+    return f"{{{head}, {parameter.ndim}, {shape}, {str(parameter in entry.outputs).lower()}}}"
+
+
+def _needs_outputs(entry: Entry) -> bool:
+    """Whether the entry reads a size from one of its outputs."""
+    for stmt in entry.prologue:
+        match stmt:
+            case Let(_, Call(_, function, (Const(int(position)), _))) if function == ARGUMENT_SIZE:
+                if entry.parameters[position] in set(entry.outputs):
+                    return True
+    return False
+
+
+def _tables(program: Program, description: dict[str, Any]) -> str:
+    lines = []
+    for number, entry in enumerate(program.entries):
+        lines.append(f"static const TSParameter ts_parameters{number}[] = {{")
+        lines += [f"  {_parameter(parameter, entry)}," for parameter in entry.parameters]
+        lines.append("};")
+    lines.append("static const TSFunction ts_functions[] = {")
+    for number, entry in enumerate(program.entries):
+        table = f"ts_parameters{number}, {len(entry.parameters)}"
+        needs = str(_needs_outputs(entry)).lower()
+        lines.append(f"  {{{quote(entry.name)}, ts_entry{number}, {table}, {needs}}},")
+    features = "".join(f"{quote(name)}, " for name in description["target"]["features"])
+    return "\n".join(
+        [
+            *lines,
+            "};",
+            f"static const char* const ts_features[] = {{{features}0}};",
+            "extern const char ts_description[], ts_weights[];",
+            "const TSProgram ts_program = {",
+            f"  ts_functions, {len(program.entries)}, ts_features, ts_description,",
+            f"  ts_weights, {program.weights.nbytes if program.weights else 0},",
+            "};",
+        ]
+    )
+
+
+def _exports(program: Program, description: dict[str, Any]) -> str:
+    """The tvm-ffi symbols. `main` is the first function, unless one has that name."""
+    numbers = {"main": 0} | {entry.name: at for at, entry in enumerate(program.entries)}
+    bodies = {"tensorsmith_describe": "ts_ffi_string(ts_description, result)"}
+    for name, number in numbers.items():
+        bodies[name] = f"ts_ffi_call({number}, arguments, count)"
+        metadata = quote(json.dumps(description["functions"][number]))
+        bodies[f"_metadata_{name}"] = f"ts_ffi_string({metadata}, result)"
+    return "\n".join(
+        f"TS_EXPORT int32_t __tvm_ffi_{name}({_FFI_PARAMETERS}) {{\n  return {body};\n}}"
+        for name, body in bodies.items()
+    )

@@ -1,0 +1,81 @@
+"""Writes the description that a library carries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorsmith._version import __version__
+from tensorsmith.codegen.c_function import on_stack
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import Dim, Var
+from tensorsmith.ir.program import Entry, Program
+from tensorsmith.ir.sizes import normal
+from tensorsmith.ir.stmt import Allocate, For, Invoke, Stmt
+from tensorsmith.ir.traverse import bodies
+from tensorsmith.target import Target
+
+
+def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "compiler": f"tensorsmith {__version__}",
+        "target": {
+            "triple": target.triple,
+            "cpu": target.processor.name,
+            "features": list(target.processor.features),
+        },
+        "functions": [_function(entry, program) for entry in program.entries],
+        "weight_bytes": program.weights.nbytes if program.weights else 0,
+        "source": dict(source),
+    }
+
+
+def _function(entry: Entry, program: Program) -> dict[str, Any]:
+    outputs = set(entry.outputs)
+    numbered = list(enumerate(entry.parameters))
+    shared, private = _workspace(entry, program)
+    return {
+        "name": entry.name,
+        "inputs": [_parameter(p, at) for at, p in numbered if p not in outputs],
+        "outputs": [_parameter(p, at) for at, p in numbered if p in outputs],
+        "workspace_bytes": shared,
+        "workspace_bytes_per_thread": private,
+    }
+
+
+def _parameter(parameter: Buffer | Var, position: int) -> dict[str, Any]:
+    shape = None
+    if isinstance(parameter, Buffer):
+        shape = [size if isinstance(size, int) else str(size) for size in parameter.shape]
+    dtype = str(parameter.dtype.stored)
+    return {"name": parameter.name, "dtype": dtype, "shape": shape, "position": position}
+
+
+def _workspace(entry: Entry, program: Program) -> tuple[int | None, int | None]:
+    """Bytes that one call takes, and that each thread adds. None depends on the call's sizes.
+
+    The runtime keeps a block for each depth of nested allocation, as large as its largest use.
+    """
+    kernels = {kernel.name: kernel for kernel in program.kernels}
+    uses: dict[bool, dict[int, list[Dim]]] = {False: {}, True: {}}
+    pending: list[tuple[Stmt, bool, int]] = [(entry.body, False, 0)]
+    visited: set[tuple[str, int]] = set()
+    while pending:
+        stmt, in_task, depth = pending.pop()
+        match stmt:
+            case Allocate(buffer) if not on_stack(buffer):
+                uses[in_task].setdefault(depth, []).append(normal(buffer.nbytes))
+                depth += 1
+            case For(kind="parallel") if not in_task:
+                in_task, depth = True, 0
+            case Invoke(name) if name in kernels and (name, depth) not in visited:
+                visited.add((name, depth))
+                pending.append((kernels[name].body, in_task, depth))
+        pending.extend((body, in_task, depth) for body in bodies(stmt))
+
+    def total(depths: dict[int, list[Dim]]) -> int | None:
+        known = [[size for size in sizes if isinstance(size, int)] for sizes in depths.values()]
+        static = list(map(len, known)) == list(map(len, depths.values()))
+        return sum(map(max, known)) if static else None
+
+    return total(uses[False]), total(uses[True])

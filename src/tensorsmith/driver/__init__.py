@@ -1,0 +1,1 @@
+"""`compile` and `build`: the stages, in order."""

@@ -1,0 +1,104 @@
+"""What `compile` and `build` return: a module that also shows how it was made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tensorsmith.codegen.c_program import host_unit
+from tensorsmith.codegen.cache import Cache, content_key, scratch_folder
+from tensorsmith.codegen.describe import describe
+from tensorsmith.codegen.link import Weights, link_library
+from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
+from tensorsmith.errors import ArgumentError, accessing
+from tensorsmith.ir.program import Program
+from tensorsmith.ir.verify import verify
+from tensorsmith.lang.lowering.lower import specialise
+from tensorsmith.runtime.module import Module
+from tensorsmith.target import Target
+
+# Hears the name of a stage, and how many of its steps are done out of how many.
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+
+def silent(stage: str, done: int, total: int) -> None:
+    """The progress report that reports nothing."""
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program ready for the back end, with the text of the levels above it."""
+
+    program: Program
+    weights: Weights = ()
+    source: Mapping[str, Any] = field(default_factory=dict)
+    levels: Mapping[str, str] = field(default_factory=dict)
+
+
+class CompiledModule(Module):
+    """A module fresh from the compiler. It is loaded at its first call."""
+
+    def __init__(self, path: Path, target: Target, lower: Callable[[Progress], Lowered]) -> None:
+        super().__init__(path.open("rb"), "the compiled library")
+        self._target = target
+        self._lower = lower
+
+    def get_source(self, fmt: str = "c") -> str:
+        """The program at one level: "graph", "expressions", "loops", "vectors" or "c"."""
+        lowered = self._lower(silent)
+        if fmt in lowered.levels:
+            return lowered.levels[fmt]
+        if fmt == "loops":
+            return str(lowered.program)
+        if fmt not in ("vectors", "c"):
+            known = ", ".join([*lowered.levels, "loops", "vectors", "c"])
+            raise ArgumentError(f"there is no level {fmt!r}", hint=f"the levels are {known}")
+        program = _specialised(lowered.program, self._target, silent)
+        if fmt == "vectors":
+            return str(program)
+        return host_unit(program, self._image.description, with_kernels=True)
+
+
+def make_module(
+    lower: Callable[[Progress], Lowered], target: Target, progress: Progress, key: str | None = None
+) -> CompiledModule:
+    """Build what `lower` gives. With a `key` for all that it depends on, the cache may have it."""
+    store = Cache()
+    key = key and content_key(key, repr(target), toolchain_key(), _compiler_key())
+    with accessing("the build folder", "write to"), scratch_folder() as folder:
+        path = folder / "cached.so"
+        if not (key and store.fetch(key, path)):
+            lowered = lower(progress)
+            program = _specialised(lowered.program, target, progress)
+            path = link_library(
+                program,
+                lowered.weights,
+                describe(program, target, lowered.source),
+                Toolchain(target, folder),
+                lambda done, total: progress("compiling C", done, total),
+            )
+            if key:
+                store.store(key, path)
+            store.trim()
+        return CompiledModule(path, target, lower)
+
+
+def _specialised(program: Program, target: Target, progress: Progress) -> Program:
+    kernels = []
+    for kernel in program.kernels:
+        kernels.append(specialise(kernel, target.processor.vector_bytes))
+        progress("vectorizing", len(kernels), len(program.kernels))
+    for entry in program.entries:
+        verify(entry, (program.weights,))
+    return Program(program.entries, tuple(kernels), program.weights)
+
+
+@cache
+def _compiler_key() -> str:
+    """A version number would not tell two development checkouts apart, so this reads the sources."""
+    root = Path(__file__).parents[1]
+    files = sorted(path for pattern in ("*.py", "*.c") for path in root.rglob(pattern))
+    return content_key(*(path.read_bytes() for path in files))

@@ -1,0 +1,1 @@
+"""The ONNX frontend. It maps names, versions and attributes onto the operators."""

@@ -1,0 +1,85 @@
+"""Reads ONNX files and the tensors in them, and says what is wrong with one that cannot be read."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from tensorsmith.errors import ArgumentTypeError, ModelError, UnsupportedError, accessing
+from tensorsmith.files import StrPath, identify, open_file
+from tensorsmith.ir.dtype import DType, as_dtype
+
+
+def read_model(path: StrPath) -> onnx.ModelProto:
+    with open_file(path) as file, accessing(path):
+        data = file.read()
+    if not data:
+        raise ModelError(f"{path} is empty")
+    if kind := identify(data[:512]):
+        raise ModelError(f"{path} is not an ONNX model: it is {kind}")
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        model.Clear()
+    if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
+        return model
+    # Every exporter starts with the field `ir_version`, a small number.
+    if data[0] == 0x08 and data[1:2] < b"\x20":
+        raise ModelError(f"{path} is cut short or damaged", hint="download or export it again")
+    raise ModelError(f"{path} is not an ONNX model")
+
+
+def element_type(code: int) -> DType:
+    try:
+        return as_dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    except (KeyError, ArgumentTypeError):
+        known = code in onnx.TensorProto.DataType.values()
+        name = onnx.TensorProto.DataType.Name(code).lower() if known else f"number {code}"
+        raise UnsupportedError(f"the element type {name} is not supported") from None
+
+
+def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
+    """The contents of `tensor`. External data is looked for in `folder`."""
+    dtype = element_type(tensor.data_type).numpy
+    if any(size < 0 for size in tensor.dims):
+        raise ModelError(f"the tensor {tensor.name!r} has a negative size")
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        return _external(tensor, dtype, folder)
+    try:
+        return np.asarray(onnx.numpy_helper.to_array(tensor), dtype)
+    except ValueError:
+        shape = tuple(tensor.dims)
+        raise ModelError(f"the data of {tensor.name!r} does not fill its shape {shape}") from None
+
+
+def _external(tensor: onnx.TensorProto, dtype: np.dtype[Any], folder: Path | None) -> NDArray[Any]:
+    info = {entry.key: entry.value for entry in tensor.external_data}
+    location = PurePath(info.get("location", "").replace("\\", "/"))
+    where = f"the data of {tensor.name!r} is in {str(location)!r}"
+    if folder is None:
+        raise ModelError(f"{where}, which was not loaded", hint="pass the model's path instead")
+    # The path is judged as written: in a download cache, the file itself is a link to elsewhere.
+    if location.is_absolute() or ".." in location.parts or not location.parts:
+        raise ModelError(f"{where}, which is outside the model's folder")
+    if not info.get("offset", "0").isdecimal():
+        raise ModelError(f"{where}, at the invalid offset {info['offset']!r}")
+    shape, offset = tuple(tensor.dims), int(info.get("offset", "0"))
+    needed = math.prod(shape) * dtype.itemsize
+    if info.get("length", str(needed)) != str(needed):
+        raise ModelError(f"{where}, with length {info['length']} where its shape needs {needed}")
+    path = folder / location
+    with open_file(path) as file, accessing(path):
+        size = file.seek(0, 2)
+        if size < offset + needed:
+            raise ModelError(
+                f"{where}, which is cut short: it has {size:,} of {offset + needed:,} bytes"
+            )
+        file.seek(offset)
+        return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)

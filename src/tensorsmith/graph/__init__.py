@@ -1,0 +1,1 @@
+"""Graphs of operators, and the passes that turn one into a sequence of kernels."""

@@ -1,0 +1,1 @@
+"""Passes. Each takes a graph and gives a new one."""

@@ -1,0 +1,77 @@
+"""What a node's definition says of how it reads: the facts on which layout and fusion rest."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from tensorsmith.graph.graph import Node, Value
+from tensorsmith.ir.bounds import is_affine
+from tensorsmith.ir.expr import Load
+from tensorsmith.ir.simplify import Simplifier, simplify
+from tensorsmith.ir.sizes import same_shape
+from tensorsmith.lang.tensor import ComputeOp, Tensor, operations
+from tensorsmith.lang.transform import inliner
+from tensorsmith.ops.operator import Definition
+
+
+class Pattern:
+    def __init__(self, definition: Definition) -> None:
+        self._operands = definition.operands
+        self._results = definition.results
+        self._ops = [op for op in operations(definition.results) if not op.is_placeholder]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether explicit loops are part of it, which need their operands in memory."""
+        return not all(isinstance(op, ComputeOp) for op in self._ops)
+
+    @cached_property
+    def formula(self) -> ComputeOp | None:
+        """The one result as a single expression of the operands, if no reduction is involved."""
+        inlined: dict[Tensor, ComputeOp] = {}
+        inline = inliner(inlined.get)
+        for op in self._ops:
+            if not isinstance(op, ComputeOp) or op.reduction is not None:
+                return None
+            flat = replace(op, body=tuple(simplify(inline(value)) for value in op.body))
+            inlined.update(dict.fromkeys(op.outputs, flat))
+        result = inlined.get(self._results[0])
+        return result if result and len(self._results) == len(result.body) == 1 else None
+
+    @cached_property
+    def view(self) -> Load | None:
+        """The element that each result is, if the node only moves data around."""
+        body = self.formula.body[0] if self.formula else None
+        moves = isinstance(body, Load) and not any(index.reads_memory for index in body.indices)
+        return body if moves and isinstance(body, Load) else None
+
+    @cached_property
+    def is_strided_view(self) -> bool:
+        """Whether it is a view that needs no division, and so costs nothing inside a reduction."""
+        if self.view is None or self.formula is None:
+            return False
+        return all(is_affine(i, set(self.formula.axis), Simplifier()) for i in self.view.indices)
+
+    def reads_in_place(self, operand: int) -> bool:
+        """Whether each element of the result reads just the same element of `operand`."""
+        tensor = self._operands[operand]
+        if self.formula is None or not same_shape(tensor.shape, self._results[0].shape):
+            return False
+        own = simplify(Load(tensor, self.formula.axis))
+        return all(load is own for load in self.formula.loads if load.buffer is tensor)
+
+
+_patterns: WeakKeyDictionary[Definition, Pattern] = WeakKeyDictionary()
+
+
+def pattern(node: Node) -> Pattern:
+    if node.definition not in _patterns:
+        _patterns[node.definition] = Pattern(node.definition)
+    return _patterns[node.definition]
+
+
+def reads_in_place(node: Node, value: Value) -> bool:
+    places = [at for at, operand in enumerate(node.inputs) if operand is value]
+    return all(map(pattern(node).reads_in_place, places))

@@ -1,0 +1,1 @@
+"""Types, expressions, symbolic sizes and loop nests, with their printer, verifier and simplifier."""

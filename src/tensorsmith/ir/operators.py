@@ -1,0 +1,66 @@
+"""Python's operators on expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tensorsmith.errors import ArgumentTypeError
+
+if TYPE_CHECKING:
+    from tensorsmith.ir.expr import Expr
+
+
+def _forward(builder: str, *leading: str, swap: bool = False) -> Callable[..., Expr]:
+    def method(*operands: Any) -> Expr:
+        # The builders make nodes, whose base class this is.
+        from tensorsmith.ir import build
+
+        result: Expr = getattr(build, builder)(*leading, *(operands[::-1] if swap else operands))
+        return result
+
+    return method
+
+
+def _both_ways(op: str) -> tuple[Callable[..., Expr], Callable[..., Expr]]:
+    return _forward("binary", op), _forward("binary", op, swap=True)
+
+
+class Operators:
+    """Gives an expression the operators of a number."""
+
+    __add__, __radd__ = _both_ways("+")
+    __sub__, __rsub__ = _both_ways("-")
+    __mul__, __rmul__ = _both_ways("*")
+    __floordiv__, __rfloordiv__ = _both_ways("//")
+    __mod__, __rmod__ = _both_ways("mod")
+    __and__, __rand__ = _both_ways("&")
+    __or__, __ror__ = _both_ways("|")
+    __xor__, __rxor__ = _both_ways("^")
+    __lshift__, __rlshift__ = _both_ways("<<")
+    __rshift__, __rrshift__ = _both_ways(">>")
+    __truediv__ = _forward("true_divide")
+    __rtruediv__ = _forward("true_divide", swap=True)
+    __neg__ = _forward("negate")
+    __invert__ = _forward("invert")
+    __abs__ = _forward("call", "abs")
+    __pow__ = _forward("call", "pow")
+    __rpow__ = _forward("call", "pow", swap=True)
+    __lt__ = _forward("compare", "<")
+    __le__ = _forward("compare", "<=")
+    __gt__ = _forward("compare", "<", swap=True)
+    __ge__ = _forward("compare", "<=", swap=True)
+    __eq__ = _forward("compare", "==")  # type: ignore[assignment]
+    __ne__ = _forward("compare", "!=")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    astype = _forward("cast", swap=True)
+
+    # Makes a NumPy scalar on the left defer to the reflected operators above.
+    __array_ufunc__ = None
+
+    def __bool__(self) -> bool:
+        raise ArgumentTypeError(
+            f"`{self}` has no value until the kernel runs, so Python's if, and, or and not "
+            "cannot test it",
+            hint="use te.if_then_else, te.all and te.any",
+        )

@@ -1,0 +1,198 @@
+"""Integer polynomials, the normal form of sizes and indices.
+
+An atom is any index expression that is not a sum or a product: a variable, a quotient, a
+remainder, a minimum or maximum, or a value that comes from data.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import lru_cache, reduce
+from typing import Any, TypeAlias
+
+from tensorsmith.ir.dtype import INDEX
+from tensorsmith.ir.expr import Binary, Const, Expr, Load, Var
+
+Monomial: TypeAlias = tuple[Expr, ...]
+
+
+def age(expr: Expr) -> tuple[Any, ...]:
+    """A total order that is the same in every run: by newest variable, then by height.
+
+    Loop variables are made from the outside in, so sorted sums have their invariant part first.
+    """
+    key: tuple[Any, ...] | None = expr.__dict__.get("_age")
+    if key is None:
+        below = tuple(map(age, expr.children))
+        match expr:
+            case Var():
+                key = (expr.serial, 0, "", ())
+            case Const(value):
+                key = (0, 0, repr(value), ())
+            case _:
+                label = expr.buffer.name if isinstance(expr, Load) else getattr(expr, "op", "")
+                newest = max((child[0] for child in below), default=0)
+                key = (newest, 1 + max((child[1] for child in below), default=0), label, below)
+        expr.__dict__["_age"] = key
+    return key
+
+
+class Polynomial:
+    """A sum of terms, each a non-zero coefficient times a sorted product of atoms. Immutable."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+
+    @staticmethod
+    def number(value: int) -> Polynomial:
+        return Polynomial({(): value} if value else {})
+
+    @staticmethod
+    def atom(expr: Expr) -> Polynomial:
+        return Polynomial({(expr,): 1})
+
+    @staticmethod
+    def of(expr: Expr) -> Polynomial:
+        """Multiply out the sums and products of `expr`, leaving its atoms as they are."""
+        match expr:
+            case Const(value):
+                return Polynomial.number(int(value))
+            case Binary("+", a, b):
+                return Polynomial.of(a) + Polynomial.of(b)
+            case Binary("-", a, b):
+                return Polynomial.of(a) - Polynomial.of(b)
+            case Binary("*", a, b):
+                return Polynomial.of(a) * Polynomial.of(b)
+        return Polynomial.atom(expr)
+
+    @property
+    def offset(self) -> int:
+        """The constant term."""
+        return self.terms.get((), 0)
+
+    @property
+    def constant(self) -> int | None:
+        """The value, if there are no atoms."""
+        return self.offset if len(self.terms) == (() in self.terms) else None
+
+    @property
+    def atoms(self) -> list[Expr]:
+        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+
+    @property
+    def as_atom(self) -> Expr | None:
+        """The atom, if this is nothing more."""
+        if len(self.terms) == 1:
+            ((monomial, coefficient),) = self.terms.items()
+            if coefficient == 1 and len(monomial) == 1:
+                return monomial[0]
+        return None
+
+    def __add__(self, other: Polynomial | int) -> Polynomial:
+        extra = other.terms if isinstance(other, Polynomial) else {(): other}
+        return _collect(extra.items(), dict(self.terms))
+
+    def __neg__(self) -> Polynomial:
+        return self * -1
+
+    def __sub__(self, other: Polynomial | int) -> Polynomial:
+        return self + -other
+
+    def __mul__(self, other: Polynomial | int) -> Polynomial:
+        if isinstance(other, int):
+            return Polynomial({m: c * other for m, c in self.terms.items()} if other else {})
+        products = (
+            (tuple(sorted(m + n, key=age)) if m and n else m or n, c * d)
+            for m, c in self.terms.items()
+            for n, d in other.terms.items()
+        )
+        return _collect(products, {})
+
+    def __repr__(self) -> str:
+        return repr(self.to_expr())
+
+    def where(self, keep: Callable[[Monomial, int], bool]) -> Polynomial:
+        return Polynomial({m: c for m, c in self.terms.items() if keep(m, c)})
+
+    def divide(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """`(q, r)` with `self == q * divisor + r`, where `q` takes all that divides evenly."""
+        if len(divisor.terms) != 1:
+            return self._divide_by_sum(divisor)
+        ((factors, scale),) = divisor.terms.items()
+        quotient, remainder = {}, {}
+        for monomial, coefficient in self.terms.items():
+            rest = _without(monomial, factors)
+            if rest is not None and coefficient % scale == 0:
+                quotient[rest] = coefficient // scale
+            else:
+                remainder[monomial] = coefficient
+        return Polynomial(quotient), Polynomial(remainder)
+
+    def _divide_by_sum(self, divisor: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """Long division by the term of highest degree, kept only if it leaves fewer terms."""
+        quotient, remainder = Polynomial({}), self
+        if divisor.terms:
+            lead = max(divisor.terms, key=lambda m: (len(m), [age(atom) for atom in m[::-1]]))
+            head = Polynomial({lead: divisor.terms[lead]})
+            while (step := remainder.divide(head)[0]).terms:
+                quotient, remainder = quotient + step, remainder - step * divisor
+        if len(remainder.terms) < len(self.terms):
+            return quotient, remainder
+        return Polynomial({}), self
+
+    def linear_in(self, atom: Expr) -> tuple[Polynomial, Polynomial]:
+        """`(slope, rest)` with `self == slope * atom + rest`. Powers of `atom` stay in `slope`."""
+        return self.divide(Polynomial.atom(atom))
+
+    def tightened(self) -> Polynomial:
+        """A polynomial with smaller coefficients that is non-negative exactly when this is."""
+        common = math.gcd(*(c for m, c in self.terms.items() if m))
+        if common <= 1:
+            return self
+        return _collect(((m, c // common) for m, c in self.terms.items()), {})
+
+    def to_expr(self) -> Expr:
+        result: Expr | None = None
+        ordered = sorted(filter(None, self.terms), key=lambda m: [age(atom) for atom in m[::-1]])
+        offset = self.offset
+        if ordered and self.terms[ordered[0]] < 0 < offset:
+            result, offset = Const(offset, INDEX), 0
+        result = _sum(result, tuple([(monomial, self.terms[monomial]) for monomial in ordered]))
+        if result is None:
+            return Const(offset, INDEX)
+        if offset:
+            return Binary("+" if offset > 0 else "-", result, Const(abs(offset), INDEX))
+        return result
+
+
+# Unrolling makes many indices that differ only in their constant term.
+@lru_cache(maxsize=4096)
+def _sum(result: Expr | None, terms: tuple[tuple[Monomial, int], ...]) -> Expr | None:
+    for monomial, coefficient in terms:
+        term = reduce(lambda a, b: Binary("*", a, b), monomial)
+        scale = coefficient if result is None else abs(coefficient)
+        if scale != 1:
+            term = Binary("*", term, Const(scale, INDEX))
+        result = term if result is None else Binary("-" if coefficient < 0 else "+", result, term)
+    return result
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]], into: dict[Monomial, int]) -> Polynomial:
+    for monomial, coefficient in terms:
+        if total := into.get(monomial, 0) + coefficient:
+            into[monomial] = total
+        else:
+            into.pop(monomial, None)
+    return Polynomial(into)
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    for factor in factors:
+        at = next((at for at, atom in enumerate(monomial) if atom is factor), None)
+        if at is None:
+            return None
+        monomial = monomial[:at] + monomial[at + 1 :]
+    return monomial

@@ -1,0 +1,50 @@
+"""Whole programs: entries that users call, and the kernels that entries call."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import Var
+from tensorsmith.ir.stmt import Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """`outputs` are the parameters that `body` writes."""
+
+    name: str
+    parameters: tuple[Buffer | Var, ...]
+    outputs: tuple[Buffer, ...]
+    body: Stmt
+
+    def __str__(self) -> str:
+        from tensorsmith.ir.printer import format_function
+
+        return format_function(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel(Function):
+    """A function that trusts its caller: buffers are dense, disjoint and of the right shape,
+    and every size is a parameter."""
+
+
+@dataclass(frozen=True, eq=False)
+class Entry(Function):
+    """An exported function. `prologue` reads the sizes of the arguments, checks them, and defines
+    each output whose shape follows from them. Run alone, it is the entry's shape function."""
+
+    prologue: tuple[Stmt, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """What one library holds. Entries see the packed weights as the bytes of `weights`."""
+
+    entries: tuple[Entry, ...]
+    kernels: tuple[Kernel, ...]
+    weights: Buffer | None = None
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, (*self.kernels, *self.entries)))

@@ -1,0 +1,247 @@
+"""The simplifier. Indices are brought to a normal form; data is only folded where that is exact."""
+
+from __future__ import annotations
+
+import math
+
+from tensorsmith.ir.build import all_of, any_of, as_index, cast, conjuncts, const, logical_not
+from tensorsmith.ir.dtype import BOOL, INDEX, INT64
+from tensorsmith.ir.expr import (
+    FALSE,
+    TRUE,
+    Binary,
+    Cast,
+    Checked,
+    Compare,
+    CompareOp,
+    Const,
+    Dim,
+    Expr,
+    Select,
+    Var,
+)
+from tensorsmith.ir.polynomial import Polynomial, age
+from tensorsmith.ir.prover import Interval, Prover
+from tensorsmith.ir.semantics import fold_constants
+from tensorsmith.ir.traverse import map_children
+
+
+class Simplifier:
+    """Simplifies expressions at one place in a program, where certain facts hold."""
+
+    def __init__(self, prover: Prover | None = None) -> None:
+        self._prover = prover or Prover()
+        self._values: dict[Var, Polynomial] = {}
+        self._outer: tuple[Var, Simplifier] | None = None
+        self._exprs: dict[Expr, Expr] = {}
+        self._polynomials: dict[Expr, Polynomial] = {}
+
+    def binding(self, var: Var, value: Expr) -> Simplifier:
+        """A simplifier that also puts the index `value` in place of `var`."""
+        inner = Simplifier(self._prover)
+        inner._values = {**self._values, var: self.polynomial(value)}
+        inner._outer = var, self
+        return inner
+
+    def assuming(self, *conditions: Expr) -> Simplifier:
+        """A simplifier for the places where `conditions` hold as well."""
+        facts: list[Polynomial] = []
+        for condition in conditions:
+            for part in conjuncts(condition):
+                if isinstance(part, Compare) and part.left.dtype is INDEX:
+                    facts += self._facts(part)
+        news = [fact for fact in facts if self._prover.interval(fact)[0] < 0]
+        if not news:
+            return self
+        inner = Simplifier(Prover((*self._prover.facts, *news)))
+        inner._values = self._values
+        return inner
+
+    def _facts(self, comparison: Compare) -> list[Polynomial]:
+        gap = self.polynomial(comparison.right) - self.polynomial(comparison.left)
+        if comparison.op == "!=":
+            return [side - 1 for side in (gap, -gap) if self._prover.interval(side)[0] == 0]
+        return {"<": [gap - 1], "<=": [gap], "==": [gap, -gap]}[comparison.op]
+
+    def proves(self, condition: Expr | bool) -> bool:
+        return condition if isinstance(condition, bool) else self(condition) is TRUE
+
+    def interval(self, index: Dim) -> Interval:
+        return self._prover.interval(self.polynomial(as_index(index)))
+
+    def size(self, size: Dim) -> Dim:
+        """`size` in normal form: an int if it is constant."""
+        if type(size) is int:
+            return size
+        result = self(as_index(size))
+        return int(result.value) if isinstance(result, Const) else result
+
+    def __call__(self, expr: Expr) -> Expr:
+        result = self._exprs.get(expr)
+        if result is None:
+            if self._outer and self._outer[0] not in expr.variables:
+                return self._outer[1](expr)
+            result = self.polynomial(expr).to_expr() if expr.dtype is INDEX else self._fold(expr)
+            self._exprs[expr] = result
+        return result
+
+    def _fold(self, expr: Expr) -> Expr:
+        match expr:
+            case Compare(op, left, right) if left.dtype is INDEX:
+                return self._compare(op, self.polynomial(right) - self.polynomial(left))
+            case Select(condition, then, otherwise) if condition.dtype is BOOL:
+                test = self(condition)
+                if isinstance(test, Const):
+                    return self(then if test.value else otherwise)
+                then, otherwise = self(then), self(otherwise)
+                return then if then is otherwise else Select(test, then, otherwise)
+        match expr := map_children(expr, self):
+            case Checked(value, Const(True)):
+                return value
+            case Binary("&", left, right) if expr.dtype is BOOL and not right.reads_memory:
+                return all_of(left, right)
+            case Binary("|", left, right) if expr.dtype is BOOL and not right.reads_memory:
+                return any_of(left, right)
+            case Binary("*", Const(1), x) | Binary("*" | "/", x, Const(1)):
+                return x
+            case Binary("+", Const(0), x) | Binary("+" | "-", x, Const(0)) if x.dtype.is_integer:
+                return x
+            case Cast(dtype, Cast(middle, x)) if x.dtype is INDEX and middle is INT64:
+                return cast(dtype, x)
+        return fold_constants(expr)
+
+    def _compare(self, op: CompareOp, gap: Polynomial) -> Expr:
+        """`0 op gap`, decided if possible."""
+        if (known := gap.constant) is not None:
+            return (
+                TRUE
+                if {"<": known > 0, "<=": known >= 0, "==": not known, "!=": known}[op]
+                else FALSE
+            )
+        holds = self._prover.non_negative
+        if op in ("==", "!="):
+            if holds(gap - 1) or holds(-gap - 1):
+                return const(op == "!=")
+            if holds(gap) and holds(-gap):
+                return const(op == "==")
+        else:
+            gap, op = (gap - 1 if op == "<" else gap).tightened(), "<="
+            if holds(gap):
+                return TRUE
+            if holds(-gap - 1):
+                return FALSE
+        right = gap.where(lambda monomial, coefficient: bool(monomial) and coefficient > 0)
+        if not right.terms:
+            right = Polynomial.number(gap.offset)
+        return Compare(op, (right - gap).to_expr(), right.to_expr())
+
+    def polynomial(self, index: Expr) -> Polynomial:
+        """The normal form of `index`."""
+        result = self._polynomials.get(index)
+        if result is None:
+            if self._outer and self._outer[0] not in index.variables:
+                return self._outer[1].polynomial(index)
+            result = self._polynomials[index] = self._normalise(index)
+        return result
+
+    def _normalise(self, index: Expr) -> Polynomial:
+        match index:
+            case Const(value):
+                return Polynomial.number(int(value))
+            case Var() if index in self._values:
+                return self._values[index]
+            case Var():
+                variable = Polynomial.atom(index)
+                low, high = self._prover.interval(variable)
+                return Polynomial.number(int(low)) if low == high else variable
+            case Binary(op, left, right):
+                a, b = self.polynomial(left), self.polynomial(right)
+                match op:
+                    case "+" | "-":
+                        return self._recombine(a + b if op == "+" else a - b)
+                    case "*":
+                        return a * b
+                    case "//" | "mod":
+                        return self._divide(a, b)[op == "mod"]
+                    case "min" | "max":
+                        return self._extreme(a, b, largest=op == "max")
+        return Polynomial.of(self._fold(index))
+
+    def _extreme(self, a: Polynomial, b: Polynomial, *, largest: bool) -> Polynomial:
+        for big, small in ((a, b), (b, a)):
+            if self._prover.non_negative(big - small):
+                return big if largest else small
+        # Terms that both sides have move out, so that they can cancel against others.
+        shared = a.where(lambda m, coefficient: bool(m) and b.terms.get(m) == coefficient)
+        sides = sorted(((a - shared).to_expr(), (b - shared).to_expr()), key=age, reverse=True)
+        return shared + Polynomial.atom(Binary("max" if largest else "min", *sides))
+
+    def _within(self, a: Polynomial, stop: Polynomial) -> bool:
+        return self._prover.non_negative(a) and self._prover.non_negative(stop - a - 1)
+
+    def _divide(self, a: Polynomial, d: Polynomial) -> tuple[Polynomial, Polynomial]:
+        """The floored quotient and remainder."""
+        divisor = d.constant
+        if divisor == 0 or self._prover.interval(d)[0] < 0:
+            if divisor and a.constant is not None:
+                return Polynomial.number(a.offset // divisor), Polynomial.number(a.offset % divisor)
+            return self._opaque_division(a, d)
+        quotient, rest = a.divide(d)
+        if divisor is not None:
+            low, high = self._prover.interval(rest)
+            if math.isfinite(low) and math.isfinite(high) and low // divisor == high // divisor:
+                carry = int(low // divisor)
+                return quotient + carry, rest - carry * divisor
+            carry = rest.offset // divisor
+            quotient, rest = quotient + carry, rest - carry * divisor
+        if not rest.terms or self._within(rest, d):
+            return quotient, rest
+        more, rest = self._divide_unevenly(rest, d) if divisor else self._opaque_division(rest, d)
+        return quotient + more, rest
+
+    def _divide_unevenly(self, a: Polynomial, d: Polynomial) -> tuple[Polynomial, Polynomial]:
+        divisor = d.offset
+        # With 0 <= low < g, (g * high + low) // (g * e) is high // e.
+        factors = {math.gcd(c, divisor) for monomial, c in a.terms.items() if monomial} - {1}
+        for factor in sorted(factors, reverse=True):
+            unit = Polynomial.number(factor)
+            high, low = (a - a.offset % factor).divide(unit)
+            low += a.offset % factor
+            if self._within(low, unit):
+                quotient, rest = self._divide(high, Polynomial.number(divisor // factor))
+                return quotient, rest * factor + low
+        quotient, rest = self._opaque_division(a, d)
+        match (a - a.offset).as_atom:
+            case Binary("//", x, Const(int(inner))) if inner > 0:
+                whole = self.polynomial(x) + a.offset * inner
+                quotient = self._divide(whole, d * inner)[0]
+            case Binary("mod", x, Const(int(inner))) if inner > 0 and inner % divisor == 0:
+                rest = self._divide(self.polynomial(x) + a.offset, d)[1]
+        return quotient, rest
+
+    def _opaque_division(self, a: Polynomial, d: Polynomial) -> tuple[Polynomial, Polynomial]:
+        left, right = a.to_expr(), d.to_expr()
+        quotient, rest = Binary("//", left, right), Binary("mod", left, right)
+        return Polynomial.atom(quotient), Polynomial.atom(rest)
+
+    def _recombine(self, total: Polynomial) -> Polynomial:
+        """Turn `a // d * d + a % d` back into `a`, which undoes a fuse followed by a flatten."""
+        atoms = total.atoms if len(total.terms) > 1 else []
+        for atom in atoms:
+            if isinstance(atom, Binary) and atom.op == "mod":
+                a, d = self.polynomial(atom.left), self.polynomial(atom.right)
+                quotient = self.polynomial(Binary("//", atom.left, atom.right))
+                if not set(quotient.atoms).isdisjoint(atoms):
+                    slope, rest = total.linear_in(atom)
+                    merged = slope * (a - quotient * d) + rest
+                    if not set(quotient.atoms) <= set(merged.atoms):
+                        return self._recombine(merged)
+        return total
+
+    def branches(self, condition: Expr) -> tuple[Simplifier, Simplifier]:
+        """The simplifiers for where `condition` holds and where it does not."""
+        return self.assuming(condition), self.assuming(logical_not(condition))
+
+
+def simplify(expr: Expr) -> Expr:
+    return Simplifier()(expr)

@@ -1,0 +1,136 @@
+"""Loop nests: the statements of kernels and of the host program that calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import Expr, Failure, Var
+
+LoopKind = Literal["serial", "parallel", "vectorized", "unrolled"]
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    statements: tuple[Stmt, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Runs `body` for `var` from 0 up to `extent`. An extent below 1 runs nothing."""
+
+    var: Var
+    extent: Expr
+    body: Stmt
+    kind: LoopKind = "serial"
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Expr
+    then: Stmt
+    otherwise: Stmt = Block()  # noqa: RUF009
+
+
+@dataclass(frozen=True, eq=False)
+class Let:
+    """Defines `var` for the rest of the enclosing block."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch:
+    """Asks for the cache line of an element. The element need not exist."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Allocate:
+    """Gives `buffer` uninitialised memory while `body` runs."""
+
+    buffer: Buffer
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Defines `buffer`, for the rest of the enclosing block, `offset` bytes into `base`."""
+
+    buffer: Buffer
+    base: Buffer
+    offset: Expr
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """Fails the function unless `condition` holds. Each `{}` in `message` is one of `details`."""
+
+    condition: Expr
+    failure: Failure
+    message: str
+    details: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Invoke:
+    """Calls a kernel of the program, and fails if it does."""
+
+    kernel: str
+    arguments: tuple[Buffer | Expr, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """Defines an entry's output for the rest of the enclosing block: the caller's tensor, whose
+    shape is checked here, or else one that the caller's allocator provides."""
+
+    buffer: Buffer
+
+
+Stmt: TypeAlias = (
+    Block | For | If | Let | Store | Prefetch | Allocate | View | Check | Invoke | Output
+)
+
+NOTHING = Block()
+
+
+def block(*statements: Stmt) -> Stmt:
+    """`statements` in order. Inner blocks that define no names are spliced in."""
+    flat: list[Stmt] = []
+    for statement in statements:
+        if isinstance(statement, Block) and not any(map(_defines, statement.statements)):
+            flat.extend(statement.statements)
+        else:
+            flat.append(statement)
+    if len(flat) == 1 and not _defines(flat[0]):
+        return flat[0]
+    return Block(tuple(flat)) if flat else NOTHING
+
+
+def _defines(statement: Stmt) -> bool:
+    return isinstance(statement, Let | View | Output)
+
+
+def verbatim(text: str) -> str:
+    """`text`, made safe to put into the message of a check."""
+    return text.replace("{}", "{ }")
+
+
+def fill(message: str, details: Iterable[object]) -> str:
+    """The message of a check, as it reads when the check fails."""
+    for detail in details:
+        message = message.replace("{}", verbatim(str(detail)), 1)
+    return message

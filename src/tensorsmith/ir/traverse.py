@@ -1,0 +1,210 @@
+"""The shared traversals. Each visits a shared subexpression once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import Expr, Load, Var
+from tensorsmith.ir.stmt import (
+    Allocate,
+    Block,
+    Check,
+    For,
+    If,
+    Invoke,
+    Let,
+    Output,
+    Prefetch,
+    Stmt,
+    Store,
+    View,
+    block,
+)
+
+ExprMap = Callable[[Expr], Expr]
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every distinct subexpression, each before its children, from left to right."""
+    seen: set[Expr] = set()
+    pending = list(reversed(roots))
+    while pending:
+        expr = pending.pop()
+        if expr not in seen:
+            seen.add(expr)
+            yield expr
+            pending.extend(reversed(expr.children))
+
+
+def loads(*roots: Expr) -> list[Load]:
+    return [expr for expr in walk(*roots) if isinstance(expr, Load)]
+
+
+def map_children(expr: Expr, function: ExprMap) -> Expr:
+    old = expr.children
+    new = [function(child) for child in old]
+    return expr if all(a is b for a, b in zip(old, new, strict=True)) else expr.with_children(new)
+
+
+def rewriter(rule: ExprMap, enter: Callable[[Expr], bool] = lambda _: True) -> ExprMap:
+    """A function that applies `rule` bottom-up to the subexpressions that pass `enter`."""
+    done: dict[Expr, Expr] = {}
+
+    def rewrite(expr: Expr) -> Expr:
+        result = done.get(expr)
+        if result is None:
+            result = done[expr] = rule(map_children(expr, rewrite)) if enter(expr) else expr
+        return result
+
+    return rewrite
+
+
+def substituter(values: Mapping[Var, Expr]) -> ExprMap:
+    return rewriter(
+        lambda expr: values[expr] if isinstance(expr, Var) else expr,
+        enter=lambda expr: not expr.variables.isdisjoint(values),
+    )
+
+
+def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
+    return substituter(values)(expr)
+
+
+def free_variables(exprs: Iterable[Expr | int]) -> list[Var]:
+    """The variables of `exprs`, oldest first."""
+    found = {var for expr in exprs if isinstance(expr, Expr) for var in expr.variables}
+    return sorted(found, key=lambda var: var.serial)
+
+
+def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
+    """The statements directly inside `stmt`."""
+    match stmt:
+        case Block(statements):
+            return statements
+        case For(body=body) | Allocate(body=body):
+            return (body,)
+        case If(_, then, otherwise):
+            return then, otherwise
+    return ()
+
+
+def map_bodies(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
+    match stmt:
+        case Block(statements):
+            return block(*map(function, statements))
+        case For() | Allocate():
+            return replace(stmt, body=function(stmt.body))
+        case If(condition, then, otherwise):
+            return If(condition, function(then), function(otherwise))
+    return stmt
+
+
+def map_operands(stmt: Stmt, function: ExprMap) -> Stmt:
+    """Apply `function` to the expressions of `stmt` itself, not to those of its bodies."""
+    match stmt:
+        case Store(buffer, indices, value):
+            return Store(buffer, tuple(map(function, indices)), function(value))
+        case Prefetch(buffer, indices):
+            return Prefetch(buffer, tuple(map(function, indices)))
+        case For():
+            return replace(stmt, extent=function(stmt.extent))
+        case If(condition, then, otherwise):
+            return If(function(condition), then, otherwise)
+        case Let(var, value):
+            return Let(var, function(value))
+        case View(buffer, base, offset):
+            return View(buffer, base, function(offset))
+        case Check(condition, failure, message, details):
+            return Check(function(condition), failure, message, tuple(map(function, details)))
+        case Invoke(kernel, arguments):
+            return Invoke(
+                kernel, tuple(function(a) if isinstance(a, Expr) else a for a in arguments)
+            )
+    return stmt
+
+
+def operands(stmt: Stmt) -> list[Expr]:
+    """The expressions that `stmt` itself evaluates."""
+    if isinstance(stmt, Allocate | Output):
+        return [size for size in stmt.buffer.shape if isinstance(size, Expr)]
+    found: list[Expr] = []
+
+    def note(expr: Expr) -> Expr:
+        found.append(expr)
+        return expr
+
+    map_operands(stmt, note)
+    return found
+
+
+def walk_stmt(root: Stmt) -> Iterator[Stmt]:
+    pending = [root]
+    while pending:
+        stmt = pending.pop()
+        yield stmt
+        pending.extend(reversed(bodies(stmt)))
+
+
+def rewrite_stmt(root: Stmt, rule: Callable[[Stmt], Stmt]) -> Stmt:
+    """Apply `rule` to every statement, innermost first."""
+    return rule(map_bodies(root, lambda body: rewrite_stmt(body, rule)))
+
+
+def map_exprs(root: Stmt, function: ExprMap) -> Stmt:
+    return rewrite_stmt(root, lambda stmt: map_operands(stmt, function))
+
+
+def named_buffers(stmt: Stmt) -> list[Buffer]:
+    """The buffers that `stmt` itself reads, writes or passes on."""
+    found = [load.buffer for load in loads(*operands(stmt))]
+    match stmt:
+        case Store(buffer) | Prefetch(buffer) | View(base=buffer):
+            found.append(buffer)
+        case Invoke(_, arguments):
+            found.extend(argument for argument in arguments if isinstance(argument, Buffer))
+    return found
+
+
+def captures(root: Stmt) -> tuple[list[Buffer], list[Var]]:
+    """The buffers and variables that `root` uses but does not define."""
+    statements = list(walk_stmt(root))
+    defined: set[object] = {s.var for s in statements if isinstance(s, For | Let)}
+    defined |= {s.buffer for s in statements if isinstance(s, Allocate | View | Output)}
+    buffers = dict.fromkeys(buffer for stmt in statements for buffer in named_buffers(stmt))
+    variables = free_variables(expr for stmt in statements for expr in operands(stmt))
+    return [b for b in buffers if b not in defined], [v for v in variables if v not in defined]
+
+
+def map_accesses(root: Stmt, function: Callable[[Load], Load]) -> Stmt:
+    """Redirect every load, store and prefetch. `function` sees each as a load of its element."""
+    redirect = rewriter(
+        lambda expr: function(expr) if isinstance(expr, Load) else expr,
+        enter=lambda expr: expr.reads_memory,
+    )
+
+    def rule(stmt: Stmt) -> Stmt:
+        stmt = map_operands(stmt, redirect)
+        if isinstance(stmt, Store | Prefetch):
+            element = function(Load(stmt.buffer, stmt.indices))
+            return replace(stmt, buffer=element.buffer, indices=element.indices)
+        return stmt
+
+    return rewrite_stmt(root, rule)
+
+
+def swap_buffers(root: Stmt, swaps: Mapping[Buffer, Buffer]) -> Stmt:
+    """Use `swaps[buffer]` wherever `buffer` is accessed or passed on."""
+
+    def rule(stmt: Stmt) -> Stmt:
+        match stmt:
+            case Invoke(_, arguments):
+                passed = (swaps.get(a, a) if isinstance(a, Buffer) else a for a in arguments)
+                return replace(stmt, arguments=tuple(passed))
+            case View(base=base):
+                return replace(stmt, base=swaps.get(base, base))
+        return stmt
+
+    root = map_accesses(root, lambda load: Load(swaps.get(load.buffer, load.buffer), load.indices))
+    return rewrite_stmt(root, rule)

@@ -1,0 +1,1 @@
+"""Tensor expressions, the schedule primitives, and their lowering to loops."""

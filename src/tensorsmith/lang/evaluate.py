@@ -1,0 +1,181 @@
+"""Evaluates tensor expressions with NumPy. Constant folding uses it, and tests compare with it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from tensorsmith.errors import ArgumentError, BoundsError, DivisionError, UnsupportedError
+from tensorsmith.ir import semantics
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import (
+    Axis,
+    Binary,
+    Call,
+    Cast,
+    Checked,
+    Compare,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Select,
+)
+from tensorsmith.ir.simplify import Simplifier, simplify
+from tensorsmith.ir.sizes import ravel, static_shape
+from tensorsmith.ir.stmt import fill
+from tensorsmith.lang.safety import Protector
+from tensorsmith.lang.tensor import ComputeOp, Tensor, operations
+from tensorsmith.lang.transform import rectangular
+
+Array: TypeAlias = NDArray[Any]
+
+_FAILURES = {"IndexError": BoundsError, "ZeroDivisionError": DivisionError}
+_UFUNCS = {"+": np.add, "*": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Array]) -> list[Array]:
+    """The values of `outputs`, given those of their placeholders. All sizes must be constant."""
+    arrays: dict[Buffer, Array] = {t: np.asarray(array, order="C") for t, array in inputs.items()}
+    for op in operations(outputs):
+        if isinstance(op, ComputeOp):
+            arrays.update(zip(op.outputs, _compute(op, arrays), strict=True))
+        elif not all(tensor in arrays for tensor in op.outputs):
+            raise UnsupportedError(f"{op.name} has no value and no expression to evaluate")
+    return [arrays[tensor] for tensor in outputs]
+
+
+def _compute(op: ComputeOp, arrays: Mapping[Buffer, Array]) -> list[Array]:
+    body = rectangular(op.body, op.axis)
+    axes = (*op.axis, *(body[0].axes if isinstance(body[0], Reduce) else ()))
+    extents = static_shape([axis.extent for axis in axes])
+    if extents is None:
+        raise UnsupportedError(f"{op.name} has sizes that are not known yet")
+    shape = extents[: len(op.axis)]
+    if 0 in shape:
+        return [np.empty(shape, tensor.dtype.numpy) for tensor in op.outputs]
+    grid = _Grid(dict(zip(axes, extents, strict=True)), arrays)
+    body = tuple(map(Protector(Simplifier()), body))
+    with np.errstate(all="ignore"):
+        results = (
+            grid.reduce(body[0]) if isinstance(body[0], Reduce) else list(map(grid.value, body))
+        )
+    return [
+        np.asarray(np.broadcast_to(result, shape), tensor.dtype.numpy, order="C")
+        for result, tensor in zip(results, op.outputs, strict=True)
+    ]
+
+
+class _Grid:
+    """Evaluates expressions at all points at once. Arrays have one dimension per axis, of size 1
+    where they do not depend on it. `live` marks the points that the conditions above select."""
+
+    def __init__(
+        self,
+        extents: Mapping[Axis, int],
+        arrays: Mapping[Buffer, Array],
+        known: MutableMapping[Expr, Array] | None = None,
+        live: Array | bool = True,
+    ) -> None:
+        self._extents = extents
+        self._arrays = arrays
+        self._known = {} if known is None else known
+        self._live = live
+
+    def _where(self, condition: Array) -> _Grid:
+        return _Grid(self._extents, self._arrays, ChainMap({}, self._known), self._live & condition)
+
+    def value(self, expr: Expr) -> Array:
+        if expr not in self._known:
+            self._known[expr] = self._evaluate(expr)
+        return self._known[expr]
+
+    def _evaluate(self, expr: Expr) -> Array:
+        match expr:
+            case Const(value, dtype):
+                return np.full([1] * len(self._extents), value, dtype.numpy)
+            case Axis():
+                shape = [n if axis is expr else 1 for axis, n in self._extents.items()]
+                return np.arange(self._extents[expr], dtype=np.int64).reshape(shape)
+            case Load():
+                return self._load(expr)
+            case Select(condition, then, otherwise):
+                test = self.value(condition)
+                return np.where(
+                    test, self._where(test).value(then), self._where(~test).value(otherwise)
+                )
+            case Checked(value, condition, failure, message, details):
+                failed = self._live & ~self.value(condition)
+                if failed.any():
+                    wrong, *values = np.broadcast_arrays(failed, *map(self.value, details))
+                    text = fill(message, (value[wrong][0] for value in values))
+                    raise _FAILURES.get(failure, ArgumentError)(text)
+                return self.value(value)
+            case Binary() | Compare() | Cast() | Call():
+                operands = [self.value(child) for child in expr.children]
+                return np.asarray(semantics.apply(expr, operands))
+        raise UnsupportedError(f"`{expr}` has no value until run time")
+
+    def _load(self, load: Load) -> Array:
+        flat = self._arrays[load.buffer].reshape(-1)
+        offset = simplify(ravel(load.indices, load.buffer.shape))
+        terms = Simplifier().polynomial(offset).terms
+        if all(
+            not monomial or (len(monomial) == 1 and monomial[0] in self._extents)
+            for monomial in terms
+        ):
+            # An affine read is a view, which spares weight packing an index per element.
+            steps = [terms.get((axis,), 0) for axis in self._extents]
+            shape = [
+                n if step else 1 for step, n in zip(steps, self._extents.values(), strict=True)
+            ]
+            start = terms.get((), 0)
+            reach = [step * (n - 1) for step, n in zip(steps, shape, strict=True)]
+            first, last = (start + sum(pick(r, 0) for r in reach) for pick in (min, max))
+            if first >= 0 and last < flat.size:
+                strides = [step * flat.itemsize for step in steps]
+                return as_strided(flat[start:], shape, strides, writeable=False)
+        positions = self.value(offset)
+        # Checks have passed at the live points, so only dead ones are clipped.
+        return np.asarray(
+            (flat if flat.size else np.zeros(1, flat.dtype)).take(positions, mode="clip")
+        )
+
+    def reduce(self, reduction: Reduce) -> list[Array]:
+        reducer, full = reduction.reducer, tuple(self._extents.values())
+        rank = len(full) - len(reduction.axes)
+        if 0 in full:
+            return [self.value(identity).reshape(()) for identity in reducer.identities]
+        match reducer.results if reducer.is_builtin else (), reduction.sources:
+            case [Binary("+")], [Binary("*", a, b)] if a.dtype in ("float32", "float64"):
+                return [self._contract(self.value(a), self.value(b), rank)]
+            case [Binary(op)], [source] if op in _UFUNCS:
+                value = self.value(source)
+                value = np.broadcast_to(value, value.shape[:rank] + full[rank:])
+                return [_UFUNCS[op].reduce(value, tuple(range(rank, len(full))), value.dtype)]
+        sources = [np.broadcast_to(self.value(source), full) for source in reduction.sources]
+        state = [self.value(identity) for identity in reducer.identities]
+        for point in itertools.product(*map(range, full[rank:])):
+            step = [source[..., *(slice(at, at + 1) for at in point)] for source in sources]
+            known = dict[Expr, Array](zip(reducer.left + reducer.right, state + step, strict=True))
+            state = list(map(_Grid(self._extents, self._arrays, known).value, reducer.results))
+        return [value.reshape(value.shape[:rank]) for value in state]
+
+    def _contract(self, a: Array, b: Array, rank: int) -> Array:
+        """The sum of `a * b` over the dimensions from `rank` on, without forming the products."""
+        full = tuple(self._extents.values())
+        a = np.broadcast_to(a, a.shape[:rank] + full[rank:])
+        used = [[at for at, n in enumerate(x.shape) if n != 1] for x in (a, b)]
+        kept = [at for at in range(rank) if at in used[0] or at in used[1]]
+        total: Array = np.einsum(a.squeeze(), used[0], b.squeeze(), used[1], kept, optimize=True)
+        return (
+            total[tuple(slice(None) if at in kept else None for at in range(rank))]
+            if kept
+            else total
+        )

@@ -1,0 +1,1 @@
+"""From a schedule to explicit loops, buffers and vectors."""

@@ -1,0 +1,247 @@
+"""Builds the loop nest of a schedule, from the outside in.
+
+Each split's tail is decided on the way down, so that the producers computed further in see
+constant extents in full tiles and tails alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.build import all_of, as_index, logical_not, minimum
+from tensorsmith.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Const, Expr, Load, Var
+from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.sizes import ceil_divide
+from tensorsmith.ir.stmt import NOTHING, Allocate, For, If, Let, Prefetch, Stmt, Store, block
+from tensorsmith.ir.traverse import map_accesses, substitute, substituter, swap_buffers
+from tensorsmith.lang.lowering.domain import Domain
+from tensorsmith.lang.lowering.placement import Placement
+from tensorsmith.lang.lowering.regions import Demand, Region, domain_over, whole
+from tensorsmith.lang.lowering.storage import Storage, storage_for
+from tensorsmith.lang.stage import Split, Stage
+from tensorsmith.lang.tensor import LoopOp, Tensor
+
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What holds at one place in the nest. `limits` bound what stages further in may compute."""
+
+    simplify: Simplifier
+    storage: Mapping[Buffer, Storage] = field(default_factory=dict)
+    limits: Mapping[Stage, Region] = field(default_factory=dict)
+
+    def assuming(self, condition: Expr) -> _Scope:
+        return replace(self, simplify=self.simplify.assuming(condition))
+
+    def locate(self, stmt: Stmt) -> Stmt:
+        """Turn accesses to tensors into accesses to their storage."""
+
+        def element(load: Load) -> Load:
+            storage = self.storage.get(load.buffer)
+            return storage.element(load.indices) if storage else load
+
+        return map_accesses(stmt, element)
+
+
+_Inside = Callable[[Domain, _Scope], Stmt]
+
+
+def build_nest(placement: Placement, simplify: Simplifier) -> Stmt:
+    regions = {stage: whole(stage.op.outputs[0]) for stage in placement.at_root}
+    return _Nest(placement).produce(regions, _Scope(simplify), lambda _: NOTHING)
+
+
+class _Nest:
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+
+    def produce(
+        self, regions: Mapping[Stage, Region], scope: _Scope, then: Callable[[_Scope], Stmt]
+    ) -> Stmt:
+        """Allocate and compute a region of each stage, and go on with `then`."""
+        storage = {
+            tensor: storage_for(
+                tensor, stage, whole(tensor) if stage.site is None else region, scope.simplify
+            )
+            for stage, region in regions.items()
+            for tensor in stage.op.outputs
+            if tensor not in self._placement.arguments
+        }
+        scope = replace(scope, storage={**scope.storage, **storage})
+        stages = (self._stage(stage, region, scope) for stage, region in regions.items())
+        body = block(*stages, then(scope))
+        for kept in reversed(storage.values()):
+            body = Allocate(kept.buffer, body)
+        return body
+
+    def _stage(self, stage: Stage, region: Region, scope: _Scope) -> Stmt:
+        op = self._placement.ops[stage]
+        if isinstance(op, LoopOp):
+            return swap_buffers(op.body, {t: kept.buffer for t, kept in scope.storage.items()})
+        domain = domain_over(stage, region, scope.simplify)
+        if op.reduction is None:
+            return self._loops(stage.leaves, domain, scope, self._store)
+        reducing = [at for at, axis in enumerate(stage.leaves) if axis.is_reduction]
+        start = min(reducing, default=len(stage.leaves))
+        outside, inside = stage.leaves[:start], stage.leaves[start:]
+
+        def reduce(domain: Domain, scope: _Scope) -> Stmt:
+            spatial = [axis for axis in inside if not axis.is_reduction]
+            reset = self._loops(spatial, domain, scope, self._reset, hosting=False)
+            return block(reset, self._loops(inside, domain, scope, self._update))
+
+        return self._loops(outside, domain, scope, reduce)
+
+    def _loops(
+        self,
+        axes: Sequence[Axis],
+        domain: Domain,
+        scope: _Scope,
+        innermost: _Inside,
+        *,
+        hosting: bool = True,
+    ) -> Stmt:
+        """Open the loops `axes` around `innermost`. With `hosting`, producers run inside them."""
+        if not axes:
+            return innermost(domain, scope)
+        axis = axes[0]
+        kind = domain.stage.kinds.get(axis, "serial")
+
+        def deeper(domain: Domain, scope: _Scope) -> Stmt:
+            def rest(scope: _Scope) -> Stmt:
+                return self._loops(axes[1:], domain, scope, innermost, hosting=hosting)
+
+            return self._host(axis, domain, scope, rest) if hosting else rest(scope)
+
+        def iteration(value: Expr, domain: Domain, scope: _Scope) -> Stmt:
+            domain, guards = domain.at(axis, value)
+            return _branch(all_of(*guards), scope, lambda s: _fit_tiles(domain, s, deeper))
+
+        def loop(extent: Expr, domain: Domain) -> Stmt:
+            extent = scope.simplify(extent)
+            if isinstance(extent, Const) and extent.value <= 1:
+                return iteration(ZERO, domain, scope) if extent is ONE else NOTHING
+            var = Var(axis.name, start=ZERO, stop=extent)
+            return For(var, extent, iteration(var, domain, scope.assuming(extent > 0)), kind)
+
+        split = next((s for s in domain.undecided() if s.outer is axis), None)
+        if split is None or kind == "parallel" or not _peels(split, domain, scope):
+            return loop(domain.extent(axis), domain)
+        extent, factor = domain.extent(split.whole), domain.factor(split)
+        tail = domain.with_extent(split.inner, scope.simplify(extent % factor))
+        return block(
+            loop(extent // factor, domain.with_extent(split.inner, factor)),
+            _branch(extent % factor > 0, scope, lambda s: iteration(extent // factor, tail, s)),
+        )
+
+    def _host(
+        self, axis: Axis, domain: Domain, scope: _Scope, rest: Callable[[_Scope], Stmt]
+    ) -> Stmt:
+        """The producers and prefetches of one iteration of `axis`, followed by `rest`."""
+        stage = domain.stage
+        here = self._placement.at(stage, axis)
+        prefetches = [(tensor, ahead) for tensor, at, ahead in stage.prefetches if at is axis]
+        if not here and not prefetches:
+            return rest(scope)
+        demand = Demand(scope.simplify)
+        demand.add(self._placement.compute(stage), domain)
+        limits = dict(scope.limits)
+        for producer in reversed(self._placement.within(stage, axis)):
+            outputs = producer.op.outputs
+            limits[producer] = demand.region(outputs, limits.get(producer) or whole(outputs[0]))
+            inner = domain_over(producer, limits[producer], scope.simplify)
+            demand.add(self._placement.compute(producer), inner)
+        fetches = [
+            _prefetch(tensor, demand, domain.values[axis], ahead, scope)
+            for tensor, ahead in prefetches
+        ]
+        regions = {producer: limits[producer] for producer in here}
+        return block(*fetches, self.produce(regions, replace(scope, limits=limits), rest))
+
+    def _elements(self, domain: Domain) -> list[Load]:
+        op = domain.stage.op
+        return [Load(tensor, tuple(map(domain.position, op.axis))) for tensor in op.outputs]
+
+    def _store(self, domain: Domain, scope: _Scope) -> Stmt:
+        values = map(substituter(domain.positions()), self._placement.compute(domain.stage).body)
+        return scope.locate(block(*map(_assign, self._elements(domain), values)))
+
+    def _reset(self, domain: Domain, scope: _Scope) -> Stmt:
+        identities = self._placement.reduction(domain.stage).reducer.identities
+        return scope.locate(block(*map(_assign, self._elements(domain), identities)))
+
+    def _update(self, domain: Domain, scope: _Scope) -> Stmt:
+        reduction = self._placement.reduction(domain.stage)
+        reducer, elements = reduction.reducer, self._elements(domain)
+        sources = map(substituter(domain.positions()), reduction.sources)
+        operands = dict(zip((*reducer.left, *reducer.right), (*elements, *sources), strict=True))
+        results = list(map(substituter(operands), reducer.results))
+        if len(results) == 1:
+            return scope.locate(_assign(elements[0], results[0]))
+        # Every result reads the old accumulators, so all are computed before any is stored.
+        lets = [Let(Var("next", result.dtype), result) for result in results]
+        return scope.locate(block(*lets, *map(_assign, elements, (let.var for let in lets))))
+
+
+def _assign(element: Load, value: Expr) -> Stmt:
+    return Store(element.buffer, element.indices, value)
+
+
+def _branch(
+    condition: Expr,
+    scope: _Scope,
+    then: Callable[[_Scope], Stmt],
+    otherwise: Callable[[_Scope], Stmt] = lambda _: NOTHING,
+) -> Stmt:
+    test = scope.simplify(condition)
+    if test is TRUE or test is FALSE:
+        return then(scope) if test is TRUE else otherwise(scope)
+    return If(test, then(scope.assuming(test)), otherwise(scope.assuming(logical_not(test))))
+
+
+def _peels(split: Split, domain: Domain, scope: _Scope) -> bool:
+    """Whether the tail gets its own code. A symbolic tile that is split again leaves it to that."""
+    if isinstance(scope.simplify(domain.extent(split.whole)), Const):
+        return True
+    return not split.by_parts and not domain.parts(split.inner)
+
+
+def _fit_tiles(domain: Domain, scope: _Scope, inside: _Inside) -> Stmt:
+    """Give each inner axis whose tile has just become known the extent of that tile."""
+    split = next((s for s in domain.undecided() if s.outer in domain.values), None)
+    if split is None:
+        return inside(domain, scope)
+    extent, factor = domain.extent(split.whole), domain.factor(split)
+    tile = domain.values[split.outer]
+
+    def fitted(size: Expr) -> Callable[[_Scope], Stmt]:
+        return lambda s: _fit_tiles(domain.with_extent(split.inner, s.simplify(size)), s, inside)
+
+    if scope.simplify.proves(extent % factor == 0):
+        return fitted(factor)(scope)
+    if not _peels(split, domain, scope):
+        return fitted(minimum(factor, extent - tile * factor))(scope)
+    full, last = tile < extent // factor, all_of(tile == extent // factor, extent % factor > 0)
+    return _branch(full, scope, fitted(factor), lambda s: fitted(extent % factor)(s.assuming(last)))
+
+
+def _prefetch(tensor: Tensor, demand: Demand, var: Expr, ahead: int, scope: _Scope) -> Stmt:
+    """One prefetch per cache line of what the iteration `ahead` of this one reads of `tensor`."""
+    if not isinstance(var, Var) or not demand.is_read([tensor]):
+        return NOTHING
+    region = demand.region([tensor], whole(tensor), clamp=False)
+    steps = [1] * (tensor.ndim - 1) + [_CACHE_LINE // tensor.dtype.size]
+    counts = [as_index(ceil_divide(s.extent, n)) for s, n in zip(region, steps, strict=False)]
+    lines = [Var("line", start=ZERO, stop=count) for count in counts]
+    indices = tuple(
+        substitute(span.first, {var: var + ahead}) + line * step
+        for span, line, step in zip(region, lines, steps, strict=False)
+    )
+    stmt: Stmt = Prefetch(tensor, indices)
+    for line, count in zip(reversed(lines), reversed(counts), strict=True):
+        stmt = For(line, count, stmt)
+    return scope.locate(stmt)

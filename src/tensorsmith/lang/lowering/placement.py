@@ -1,0 +1,85 @@
+"""The stages of a schedule after inlining, and the loop in which each is computed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorsmith.errors import InternalError, ScheduleError
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import Axis, Reduce
+from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.stmt import Check
+from tensorsmith.lang.safety import protect
+from tensorsmith.lang.schedule import Schedule
+from tensorsmith.lang.stage import Stage
+from tensorsmith.lang.tensor import ComputeOp, LoopOp, Tensor
+from tensorsmith.lang.transform import inliner
+
+
+class Placement:
+    """`ops` maps each stage with loops, producers first, to its protected and inlined definition.
+    `checks` must pass before any of them runs."""
+
+    def __init__(self, schedule: Schedule, arguments: Sequence[Buffer], simplify: Simplifier):
+        self.arguments = set(arguments)
+        self.ops: dict[Stage, ComputeOp | LoopOp] = {}
+        self.checks: list[Check] = []
+        inlined: dict[Tensor, ComputeOp] = {}
+        inline = inliner(inlined.get)
+        for stage in schedule.stages:
+            if isinstance(stage.op, LoopOp):
+                self.ops[stage] = stage.op
+            elif isinstance(stage.op, ComputeOp):
+                body, checks = protect(stage.op, simplify)
+                self.checks += checks
+                op = replace(stage.op, body=tuple(map(inline, body)))
+                if stage.inlined:
+                    inlined.update(dict.fromkeys(op.outputs, op))
+                else:
+                    self.ops[stage] = op
+        for stage in self.ops:
+            self._check_site(stage)
+
+    def compute(self, stage: Stage) -> ComputeOp:
+        op = self.ops[stage]
+        if not isinstance(op, ComputeOp):
+            raise InternalError(f"{op.name} is not a compute")
+        return op
+
+    def reduction(self, stage: Stage) -> Reduce:
+        reduction = self.compute(stage).reduction
+        if reduction is None:
+            raise InternalError(f"{stage.op.name} is not a reduction")
+        return reduction
+
+    @property
+    def at_root(self) -> list[Stage]:
+        return [stage for stage in self.ops if stage.site is None]
+
+    def at(self, host: Stage, axis: Axis) -> list[Stage]:
+        return host.schedule.computed_at(host, axis)
+
+    def within(self, host: Stage, axis: Axis) -> list[Stage]:
+        """The stages computed at the loop `axis` of `host` or further in, producers first."""
+        depths = {leaf: depth for depth, leaf in enumerate(host.leaves)}
+
+        def inside(stage: Stage) -> bool:
+            while stage.site and stage.site[0] is not host:
+                stage = stage.site[0]
+            return stage.site is not None and depths[stage.site[1]] >= depths[axis]
+
+        return list(filter(inside, self.ops))
+
+    def _check_site(self, stage: Stage) -> None:
+        if stage.site is None:
+            return
+        host, axis = stage.site
+        inside = {host, *self.within(host, axis)}
+        for reader, op in self.ops.items():
+            if reader not in inside and any(t in op.input_tensors for t in stage.op.outputs):
+                raise ScheduleError(
+                    f"{stage.op.name} is computed in the loop {axis.name} of {host.op.name}, but "
+                    f"{op.name} runs outside that loop and would read data that is not written",
+                    hint=f"compute {op.name} at that loop too, or {stage.op.name} further out",
+                )

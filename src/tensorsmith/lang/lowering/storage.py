@@ -1,0 +1,69 @@
+"""Where the elements of an intermediate tensor are kept."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.expr import Dim, Expr, Load
+from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.sizes import product
+from tensorsmith.lang.lowering.regions import Region
+from tensorsmith.lang.stage import Stage
+from tensorsmith.lang.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """`buffer` holds a tensor from the element `origin` on, with its axes in `order`."""
+
+    buffer: Buffer
+    origin: tuple[Expr, ...]
+    order: tuple[int, ...]
+
+    def element(self, indices: tuple[Expr, ...]) -> Load:
+        return Load(self.buffer, tuple(indices[at] - self.origin[at] for at in self.order))
+
+
+def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifier) -> Storage:
+    """Room for `region` of `tensor`, of a constant size wherever the region's size has a bound."""
+    places = {axis: at for at, axis in enumerate(getattr(stage.op, "axis", ()))}
+    order = tuple(places[axis] for axis in stage.storage_order) or tuple(range(tensor.ndim))
+    shape = [_capacity(region[at].extent, simplify) for at in order]
+    for at, axis in reversed(list(enumerate(stage.storage_order[:-1]))):
+        if axis in stage.alignments:
+            shape[at + 1] = _padded(
+                shape[at + 1], product(shape[at + 2 :]), *stage.alignments[axis]
+            )
+    sizes = tuple(map(simplify.size, shape))
+    buffer = Buffer(tensor.name, tensor.dtype, sizes, stage.scope, tensor.device)
+    return Storage(buffer, tuple(span.first for span in region), order)
+
+
+# Tile sizes are small, and a larger bound would waste memory when the real size is far below it.
+_LARGEST_BOUND = 4096
+
+
+def _capacity(extent: Expr, simplify: Simplifier) -> Dim:
+    size = simplify.size(extent)
+    if isinstance(size, int) or not simplify.proves(size <= _LARGEST_BOUND):
+        return size
+    low, high = 0, _LARGEST_BOUND
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if simplify.proves(size <= middle) else (middle + 1, high)
+    return high
+
+
+def _padded(size: Dim, stride: Dim, factor: int, offset: int) -> Dim:
+    """The least size from `size` up whose product with `stride` is `offset` modulo `factor`.
+
+    Padding comes in whole strides. Where they cannot reach `offset`, they reach the next residue.
+    """
+    if not isinstance(stride, int):
+        return size
+    step = math.gcd(stride, factor)
+    period = factor // step
+    wanted = -(-offset // step) * pow(stride // step, -1, period)
+    return size + (wanted - size) % period

@@ -1,0 +1,117 @@
+"""Keeps every read inside its tensor and every integer divisor away from zero.
+
+This looks at definitions, where proofs are easy, and schedules then preserve it. What cannot be
+proved is checked at run time: once on entry if the index is affine, otherwise at each use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from tensorsmith.errors import BoundsError
+from tensorsmith.ir.bounds import Span, is_affine, span_of
+from tensorsmith.ir.build import all_of, any_of, as_index, logical_not
+from tensorsmith.ir.expr import TRUE, Axis, Binary, Checked, Dim, Expr, Load, Select
+from tensorsmith.ir.semantics import DIVISIONS
+from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.stmt import Check, fill, verbatim
+from tensorsmith.ir.traverse import map_children
+from tensorsmith.lang.tensor import ComputeOp
+
+
+def certain_loads(*roots: Expr) -> Iterator[Load]:
+    """The loads that are evaluated whenever `roots` are."""
+    pending, seen = list(roots), set(roots)
+    while pending:
+        expr = pending.pop()
+        if isinstance(expr, Load):
+            yield expr
+        for child in (expr.condition,) if isinstance(expr, Select) else expr.children:
+            if child.reads_memory and child not in seen:
+                seen.add(child)
+                pending.append(child)
+
+
+def _exact_spans(op: ComputeOp, simplify: Simplifier) -> Iterator[tuple[Load, int, Span]]:
+    """The spans that `op` is sure to read from end to end, unless one of its axes is empty."""
+    axes = {*op.axis, *op.reduce_axis}
+    if all((as_index(a.extent) + a.first).variables.isdisjoint(axes) for a in op.reduce_axis):
+        for load in certain_loads(*op.body):
+            for at, index in enumerate(load.indices):
+                if is_affine(index, axes, simplify) and (span := span_of(index, axes, simplify)):
+                    yield load, at, span
+
+
+def _describe(load: Load, at: int) -> str:
+    name = verbatim(load.buffer.name)
+    return f"index {{}} is out of range for axis {at} of {name}, which has size {{}}"
+
+
+def refuse_static_overruns(op: ComputeOp) -> None:
+    simplify = Simplifier()
+    if any(simplify.proves(axis.extent == 0) for axis in (*op.axis, *op.reduce_axis)):
+        return
+    for load, at, span in _exact_spans(op, simplify):
+        size = load.buffer.shape[at]
+        for index in (span.first, span.last):
+            if simplify.proves(any_of(index < 0, index >= size)):
+                problem = fill(_describe(load, at), (index, size))
+                raise BoundsError(f"{op.name} reads {load}: {problem}")
+
+
+def protect(op: ComputeOp, simplify: Simplifier) -> tuple[tuple[Expr, ...], list[Check]]:
+    """The body of `op` with run-time checks where it needs them, and the checks to make first."""
+    axes: Sequence[Axis] = (*op.axis, *op.reduce_axis)
+    running = all_of(*(as_index(axis.extent) > 0 for axis in axes))
+    inside = simplify.assuming(running)
+    checks: list[Check] = []
+    covered: set[tuple[Load, int]] = set()
+    for load, at, span in _exact_spans(op, inside):
+        covered.add((load, at))
+        size = as_index(load.buffer.shape[at])
+        for index, test in ((span.first, span.first >= 0), (span.last, span.last < size)):
+            if not inside.proves(test):
+                condition = simplify(any_of(logical_not(running), test))
+                checks.append(Check(condition, "IndexError", _describe(load, at), (index, size)))
+    return tuple(map(Protector(inside, covered), op.body)), checks
+
+
+class Protector:
+    """Wraps the indices and divisors of an expression that `simplify` cannot prove harmless."""
+
+    def __init__(self, simplify: Simplifier, covered: set[tuple[Load, int]] | None = None) -> None:
+        self._simplify = simplify
+        self._covered = covered or set()
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, expr: Expr) -> Expr:
+        if expr not in self._done:
+            self._done[expr] = self._protect(expr)
+        return self._done[expr]
+
+    def _protect(self, expr: Expr) -> Expr:
+        if isinstance(expr, Select):
+            holds, fails = map(self._where, self._simplify.branches(expr.condition))
+            return Select(self(expr.condition), holds(expr.then), fails(expr.otherwise))
+        if isinstance(expr, Load):
+            sizes = enumerate(expr.buffer.shape)
+            return Load(expr.buffer, tuple(self._index(expr, at, size) for at, size in sizes))
+        match expr := map_children(expr, self):
+            case Binary(op, dividend, divisor) if op in DIVISIONS and expr.dtype.is_integer:
+                if not self._simplify.proves(divisor != 0):
+                    message = "integer division by zero"
+                    divisor = Checked(divisor, divisor != 0, "ZeroDivisionError", message, ())
+                return Binary(op, dividend, divisor)
+        return expr
+
+    def _where(self, simplify: Simplifier) -> Protector:
+        return self if simplify is self._simplify else Protector(simplify, self._covered)
+
+    def _index(self, load: Load, at: int, size: Dim) -> Expr:
+        index = self(load.indices[at])
+        if (load, at) in self._covered:
+            return index
+        test = self._simplify(Binary("&", index >= 0, index < size))
+        if test is TRUE:
+            return index
+        return Checked(index, test, "IndexError", _describe(load, at), (index, as_index(size)))

@@ -1,0 +1,108 @@
+"""A schedule: the stages of a computation, and the primitives that add stages."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorsmith.errors import ArgumentTypeError, ScheduleError
+from tensorsmith.ir.buffer import Scope
+from tensorsmith.ir.expr import Axis, Expr, Load
+from tensorsmith.ir.traverse import rewriter
+from tensorsmith.lang.define import compute_op, new_axis
+from tensorsmith.lang.stage import Stage
+from tensorsmith.lang.tensor import ComputeOp, Operation, Tensor, operations, post_order
+from tensorsmith.lang.transform import rebind
+
+
+class Schedule:
+    """How the operations behind some outputs are computed. `s[tensor]` is one stage."""
+
+    def __init__(self, ops: Sequence[Operation]) -> None:
+        tensors = [tensor for op in ops for tensor in op.outputs]
+        self.stages = [Stage(self, op) for op in operations(tensors)]
+        self._by_tensor = {tensor: stage for stage in self.stages for tensor in stage.op.outputs}
+        self.results = list(dict.fromkeys(self[op] for op in ops))
+
+    def __getitem__(self, key: Tensor | Operation) -> Stage:
+        if not isinstance(key, Tensor | Operation):
+            raise ArgumentTypeError(f"a schedule is indexed by a tensor, not {type(key).__name__}")
+        stage = self._by_tensor.get(key if isinstance(key, Tensor) else key.outputs[0])
+        if stage is None:
+            raise ScheduleError(f"{key.name} is not part of this schedule")
+        return stage
+
+    def sources(self, stage: Stage) -> list[Stage]:
+        return list(dict.fromkeys(self[tensor] for tensor in stage.op.input_tensors))
+
+    def upstream(self, stage: Stage) -> list[Stage]:
+        """Every stage that `stage` depends on, producers first."""
+        return post_order(self.sources(stage), self.sources)
+
+    def readers(self, stage: Stage) -> list[Stage]:
+        return [other for other in self.stages if stage in self.sources(other)]
+
+    def computed_at(self, stage: Stage, axis: Axis) -> list[Stage]:
+        return [s for s in self.stages if s.site and s.site[0] is stage and s.site[1] is axis]
+
+    def cache_read(self, tensor: Tensor, scope: Scope, readers: Any) -> Tensor:
+        """Add a copy of `tensor` in `scope`, which `readers` then read in its place."""
+        source = self[tensor]
+        stages = [self[r] for r in (readers if isinstance(readers, Sequence) else [readers])]
+        for reader in stages:
+            if not isinstance(reader.op, ComputeOp) or tensor not in reader.op.input_tensors:
+                raise ScheduleError(
+                    f"cannot cache {tensor.name}: {reader.op.name} does not read it"
+                )
+        if not stages:
+            raise ScheduleError(f"cannot cache {tensor.name}: name at least one reader")
+        axes = tuple(new_axis(f"ax{at}", size) for at, size in enumerate(tensor.shape))
+        op = compute_op(f"{tensor.name}.{scope}", axes, [tensor[axes]])
+        self._insert(op, scope, self.stages.index(source) + 1)
+        (cache,) = op.outputs
+
+        def redirect(expr: Expr) -> Expr:
+            reads = isinstance(expr, Load) and expr.buffer is tensor
+            return Load(cache, expr.children) if reads else expr
+
+        for reader in stages:
+            reader.op = replace(reader.op, body=tuple(map(rewriter(redirect), reader.op.body)))
+        return cache
+
+    def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: Scope) -> Any:
+        """Compute `tensor` into a new one in `scope`, from which its own stage then copies it.
+
+        The new stage takes over the reduction axes. With `compute_at` it is an accumulator.
+        """
+        several = isinstance(tensor, Sequence)
+        stage = self[tensor[0] if isinstance(tensor, Sequence) else tensor]
+        self._require_unscheduled(stage, "cache the writes of")
+        axes = tuple(new_axis(f"{axis.name}.c", axis.extent) for axis in stage.op.axis)
+        body = rebind(stage.op.body, dict(zip(stage.op.axis, axes, strict=True)))
+        op = compute_op(f"{stage.op.name}.{scope}", axes, body)
+        self._insert(op, scope, self.stages.index(stage))
+        stage.op = replace(stage.op, body=tuple(cache[stage.op.axis] for cache in op.outputs))
+        stage.leaves = list(stage.op.axis)
+        return op.outputs if several else op.outputs[stage.op.outputs.index(tensor)]
+
+    def _require_unscheduled(self, stage: Stage, action: str) -> None:
+        stage._require_compute(action)
+        hosts = any(self.computed_at(stage, axis) for axis in stage.leaves)
+        if stage.relations or stage.kinds or stage.prefetches or stage.inlined or hosts:
+            raise stage._refuse(action, "its loops are already scheduled", "add the cache first")
+
+    def _insert(self, op: ComputeOp, scope: Scope, at: int) -> Stage:
+        stage = Stage(self, op)
+        stage.set_scope(scope)
+        self.stages.insert(at, stage)
+        self._by_tensor.update(dict.fromkeys(op.outputs, stage))
+        return stage
+
+
+def create_schedule(ops: Any) -> Schedule:
+    """The plain schedule for one or more outputs: each tensor whole, in row-major order."""
+    given = ops if isinstance(ops, Sequence) else [ops]
+    if not given or not all(isinstance(op, Tensor | Operation) for op in given):
+        raise ArgumentTypeError("a schedule needs the operation of each output, as in C.op")
+    return Schedule([op.op if isinstance(op, Tensor) else op for op in given])

@@ -1,0 +1,134 @@
+"""Tensors and the operations that define them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from tensorsmith.errors import ArgumentTypeError, ShapeError
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.build import as_index
+from tensorsmith.ir.dtype import DType
+from tensorsmith.ir.expr import Axis, Expr, Load, Reduce
+from tensorsmith.ir.sizes import Shape, format_shape
+from tensorsmith.ir.stmt import Stmt
+from tensorsmith.ir.traverse import captures, loads
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(Buffer):
+    """The result of an operation. Indexing it gives the expression for one element."""
+
+    op: Operation = field(kw_only=True)
+
+    def __getitem__(self, index: Any) -> Expr:
+        return self(*index) if isinstance(index, tuple) else self(index)
+
+    def __call__(self, *indices: Any) -> Expr:
+        if len(indices) != self.ndim:
+            raise ShapeError(
+                f"{self.name} has shape {format_shape(self.shape)} and needs "
+                f"{self.ndim} indices, got {len(indices)}"
+            )
+        return Load(self, tuple(map(as_index, indices)))
+
+    def __iter__(self) -> Iterator[Expr]:
+        raise ArgumentTypeError(f"cannot iterate over the tensor {self.name}")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name}: {self.dtype}{list(self.shape)})"
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    """A definition of one or more tensors. This base class is a placeholder, given from outside."""
+
+    name: str
+    outputs: tuple[Tensor, ...] = field(default=(), kw_only=True)
+
+    @cached_property
+    def input_tensors(self) -> list[Tensor]:
+        return [buffer for buffer in dict.fromkeys(self._reads()) if isinstance(buffer, Tensor)]
+
+    def _reads(self) -> Iterable[Buffer]:
+        return ()
+
+    @property
+    def is_placeholder(self) -> bool:
+        return type(self) is Operation
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, position: int) -> Tensor:
+        return self.outputs[position]
+
+    def define(self, types: Sequence[tuple[DType, Shape]]) -> tuple[Tensor, ...]:
+        """Create the tensors of a new operation."""
+        self.outputs = tuple(
+            Tensor(f"{self.name}.v{at}" if len(types) > 1 else self.name, dtype, shape, op=self)
+            for at, (dtype, shape) in enumerate(types)
+        )
+        return self.outputs
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name})"
+
+
+@dataclass(eq=False, repr=False)
+class ComputeOp(Operation):
+    """Defines element `axis` of each output by the matching expression of `body`."""
+
+    axis: tuple[Axis, ...]
+    body: tuple[Expr, ...]
+
+    @property
+    def reduction(self) -> Reduce | None:
+        return self.body[0] if isinstance(self.body[0], Reduce) else None
+
+    @property
+    def reduce_axis(self) -> tuple[Axis, ...]:
+        return () if self.reduction is None else self.reduction.axes
+
+    @property
+    def loads(self) -> list[Load]:
+        return loads(*self.body)
+
+    def _reads(self) -> Iterable[Buffer]:
+        return (load.buffer for load in self.loads)
+
+
+@dataclass(eq=False, repr=False)
+class LoopOp(Operation):
+    """Writes its outputs with explicit loops or calls, for work that is sequential by nature."""
+
+    body: Stmt
+
+    def _reads(self) -> Iterable[Buffer]:
+        return (buffer for buffer in captures(self.body)[0] if buffer not in self.outputs)
+
+
+def post_order(roots: Iterable[T], sources: Callable[[T], Iterable[T]]) -> list[T]:
+    """All that `roots` depend on, each after its `sources`. Uses no recursion."""
+    order: list[T] = []
+    seen: set[T] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        item, expanded = pending.pop()
+        if expanded:
+            order.append(item)
+        elif item not in seen:
+            seen.add(item)
+            pending.append((item, True))
+            pending.extend((source, False) for source in reversed(list(sources(item))))
+    return order
+
+
+def operations(tensors: Iterable[Tensor]) -> list[Operation]:
+    """The operations behind `tensors`, producers first."""
+    return post_order((t.op for t in tensors), lambda op: (t.op for t in op.input_tensors))

@@ -1,0 +1,78 @@
+"""Rewrites of tensor expressions that keep their values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tensorsmith.errors import UnsupportedError
+from tensorsmith.ir.bounds import span_of
+from tensorsmith.ir.build import all_of, as_index, select
+from tensorsmith.ir.expr import Axis, Expr, Load, Reduce, Var
+from tensorsmith.ir.simplify import Simplifier, simplify
+from tensorsmith.ir.sizes import larger, normal
+from tensorsmith.ir.traverse import ExprMap, free_variables, rewriter, substitute, substituter
+from tensorsmith.lang.define import new_axis
+from tensorsmith.lang.tensor import ComputeOp, Tensor
+
+
+def rebind(body: Sequence[Expr], values: Mapping[Var, Expr]) -> tuple[Expr, ...]:
+    """Substitute in the body of a compute, the ranges of its reduction axes included."""
+    first = body[0]
+    if not isinstance(first, Reduce):
+        return tuple(map(substituter(values), body))
+    known = dict(values)
+    axes: list[Axis] = []
+    for axis in first.axes:
+        ends = as_index(axis.extent), axis.first
+        if known.keys().isdisjoint(free_variables(ends)):
+            axes.append(axis)
+        else:
+            moved = (normal(substitute(end, known)) for end in ends)
+            axes.append(new_axis(axis.name, *moved, is_reduction=True))
+            known[axis] = axes[-1]
+    return _siblings(body, tuple(map(substituter(known), first.sources)), axes)
+
+
+def inliner(definition: Callable[[Tensor], ComputeOp | None]) -> ExprMap:
+    """A function that replaces each load of a tensor by its `definition`, where there is one."""
+
+    def rule(expr: Expr) -> Expr:
+        tensor = expr.buffer if isinstance(expr, Load) else None
+        if not isinstance(tensor, Tensor) or (op := definition(tensor)) is None:
+            return expr
+        indices = dict[Var, Expr](zip(op.axis, expr.children, strict=True))
+        return substitute(op.body[op.outputs.index(tensor)], indices)
+
+    return rewriter(rule, enter=lambda expr: expr.reads_memory)
+
+
+def rectangular(body: Sequence[Expr], axes: Sequence[Axis]) -> tuple[Expr, ...]:
+    """The body of a compute over `axes`, with each reduction axis running from 0 over a range
+    that is the same for all elements. The steps that this adds contribute the identity."""
+    first = body[0]
+    if not isinstance(first, Reduce):
+        return tuple(body)
+    values: dict[Var, Expr] = {}
+    running, inside, widened = set[Var](axes), [], []
+    for axis in first.axes:
+        extent = substitute(as_index(axis.extent), values)
+        span = span_of(extent, running, Simplifier())
+        if span is None:
+            raise UnsupportedError(f"the range of the axis {axis.name} has no bound")
+        widened.append(new_axis(axis.name, larger(span.last, 0), is_reduction=True))
+        values[axis] = substitute(axis.first, values) + widened[-1]
+        running.add(widened[-1])
+        inside.append(widened[-1] < extent)
+    condition = simplify(all_of(*inside))
+    sources = tuple(
+        select(condition, substitute(source, values), identity)
+        for source, identity in zip(first.sources, first.reducer.identities, strict=True)
+    )
+    return _siblings(body, sources, widened)
+
+
+def _siblings(
+    body: Sequence[Expr], sources: tuple[Expr, ...], axes: Sequence[Axis]
+) -> tuple[Expr, ...]:
+    reductions = [value for value in body if isinstance(value, Reduce)]
+    return tuple(Reduce(r.reducer, sources, tuple(axes), r.position) for r in reductions)

@@ -1,0 +1,137 @@
+"""What makes a function on tensors an operator: it can also be applied to a graph's values."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorsmith.errors import ArgumentTypeError, ShapeError, originating_in
+from tensorsmith.ir.build import as_condition, as_index
+from tensorsmith.ir.expr import FALSE, TRUE, Dim, Expr
+from tensorsmith.ir.simplify import simplify
+from tensorsmith.ir.stmt import Check, fill, verbatim
+from tensorsmith.lang.define import placeholder
+from tensorsmith.lang.evaluate import evaluate
+from tensorsmith.lang.tensor import Tensor
+
+_requirements: ContextVar[list[Check] | None] = ContextVar("requirements", default=None)
+
+
+class Traced(ABC):
+    """An operand that records the operators applied to it."""
+
+    @abstractmethod
+    def record(self, operator: Operator, arguments: dict[str, Any]) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """An operator's `results` in terms of `operands`. They are right where `checks` pass."""
+
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    checks: tuple[Check, ...]
+    is_tuple: bool
+
+
+class Operator:
+    """On tensors it gives a tensor expression, on a graph's values a node, and on arrays an array.
+
+    The parameters annotated with `Tensor` are its operands, and the others its attributes.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.name = function.__name__
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._operand_names = {p.name for p in parameters if "Tensor" in str(p.annotation)}
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = self._signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentTypeError(f"{self.name}: {error}") from None
+        bound.apply_defaults()
+        arguments = dict(bound.arguments)
+        operands = [operand for _, operand in self.operands(arguments)]
+        for operand in operands:
+            if isinstance(operand, Traced):
+                return operand.record(self, arguments)
+        if any(isinstance(operand, Tensor) for operand in operands):
+            return self.function(**arguments)
+        with originating_in(self.name):
+            definition = self.define(arguments)
+            results = evaluate(
+                definition.results, dict(zip(definition.operands, operands, strict=True))
+            )
+        return tuple(results) if definition.is_tuple else results[0]
+
+    def operands(self, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """The tensor-like arguments, in order, each with its parameter's name."""
+        for name, argument in arguments.items():
+            if name in self._operand_names:
+                items = argument if isinstance(argument, list | tuple) else [argument]
+                yield from ((name, item) for item in items if _is_tensor_like(item))
+
+    def with_operands(
+        self, arguments: Mapping[str, Any], operands: Sequence[Any]
+    ) -> dict[str, Any]:
+        """`arguments` with `operands` in place of the tensor-like ones."""
+        supply = iter(operands)
+
+        def swap(item: Any) -> Any:
+            if isinstance(item, list | tuple):
+                return [swap(one) for one in item]
+            return next(supply) if _is_tensor_like(item) else item
+
+        return {k: swap(v) if k in self._operand_names else v for k, v in arguments.items()}
+
+    def define(self, arguments: Mapping[str, Any]) -> Definition:
+        """Apply the operator to placeholders shaped like the operands in `arguments`."""
+        operands = tuple(
+            placeholder(x.shape, x.dtype, name) for name, x in self.operands(arguments)
+        )
+        checks: list[Check] = []
+        token = _requirements.set(checks)
+        try:
+            result = self.function(**self.with_operands(arguments, operands))
+        finally:
+            _requirements.reset(token)
+        is_tuple = not isinstance(result, Tensor)
+        return Definition(
+            operands, tuple(result) if is_tuple else (result,), tuple(checks), is_tuple
+        )
+
+
+def operator(function: Callable[..., Any]) -> Operator:
+    return Operator(function)
+
+
+def _is_tensor_like(item: object) -> bool:
+    return isinstance(item, Tensor | Traced | np.ndarray)
+
+
+def require(condition: Expr | bool, message: str, *details: Dim) -> None:
+    """Refuse the operator if `condition` is provably false, and check it at run time unless it is
+    provably true. Each `{}` in `message` stands for one of `details`."""
+    test = simplify(as_condition(condition))
+    if test is FALSE:
+        raise ShapeError(fill(message, details))
+    if test is not TRUE and (checks := _requirements.get()) is not None:
+        checks.append(Check(test, "ShapeError", message, tuple(map(as_index, details))))
+
+
+def require_equal(found: Dim, wanted: Dim, what: str) -> None:
+    require(found == wanted, verbatim(what) + ": got {}, expected {}", found, wanted)

@@ -1,0 +1,80 @@
+"""The geometry that convolutions and pools share: a window that slides over padded axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorsmith.errors import ArgumentError
+from tensorsmith.ir.expr import Axis, Dim, Expr
+from tensorsmith.ir.sizes import Shape, ceil_divide, larger, normal, smaller
+from tensorsmith.lang.define import reduce_axis
+from tensorsmith.lang.tensor import Tensor
+from tensorsmith.ops.movement import pad
+from tensorsmith.ops.operator import require
+from tensorsmith.ops.validate import per_axis
+
+Steps: TypeAlias = int | Sequence[int]
+# One width for all sides, one for each axis, or all the starts followed by all the ends.
+Pads: TypeAlias = "int | Sequence[Dim]"
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Each field has an entry per spatial axis, which are the axes after batch and channels."""
+
+    sizes: Shape
+    kernel: Shape
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    @staticmethod
+    def over(sizes: Shape, kernel: Shape, strides: Steps, pads: Pads, dilations: Steps) -> Window:
+        rank = len(sizes)
+        widths = tuple(map(normal, pads)) if isinstance(pads, Sequence) else (normal(pads),) * rank
+        if len(widths) not in (rank, 2 * rank) or any(isinstance(w, int) and w < 0 for w in widths):
+            raise ArgumentError(f"pads must be {rank} or {2 * rank} integers from 0 up, got {pads}")
+        steps = per_axis(strides, rank, "strides"), per_axis(dilations, rank, "dilations")
+        return Window(sizes, kernel, *steps, widths[:rank], widths[-rank:])
+
+    @property
+    def reach(self) -> list[Dim]:
+        """How far the window extends."""
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    def output(self, *, ceil: bool = False) -> Shape:
+        """The number of positions. With `ceil`, a last window may overhang the padding."""
+        counts = []
+        for at, (reach, stride) in enumerate(zip(self.reach, self.strides, strict=True)):
+            start = self.sizes[at] + self.before[at]
+            padded = normal(start + self.after[at])
+            if ceil:
+                count = smaller(ceil_divide(padded - reach, stride) + 1, ceil_divide(start, stride))
+                require(count > 0, "a window of {} does not fit the padded size {}", reach, padded)
+            else:
+                count = (padded - reach) // stride + 1
+                require(
+                    padded >= reach, "a window of {} does not fit the padded size {}", reach, padded
+                )
+            counts.append(larger(count, 0))
+        return tuple(counts)
+
+    def padded(self, x: Tensor, output: Shape, value: float = 0) -> Tensor:
+        """`x`, padded as far as the windows at `output` positions reach."""
+        widths: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
+        for at, reach in enumerate(self.reach):
+            needed = (output[at] - 1) * self.strides[at] + reach
+            widths.append((self.before[at], larger(needed - self.before[at] - self.sizes[at], 0)))
+        result: Tensor = pad(x, widths, value)
+        return result
+
+    def taps(self) -> list[Axis]:
+        return [reduce_axis(size, f"tap{at}") for at, size in enumerate(self.kernel)]
+
+    def source(self, position: Sequence[Expr], taps: Sequence[Expr]) -> list[Expr]:
+        """The place in the padded input of one tap of the window at `position`."""
+        steps = zip(position, self.strides, taps, self.dilations, strict=True)
+        return [index * stride + tap * dilation for index, stride, tap, dilation in steps]

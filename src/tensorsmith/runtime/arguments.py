@@ -1,0 +1,122 @@
+"""Turns Python values into the arguments of a call."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.runtime import abi
+from tensorsmith.runtime.description import Parameter
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@cache
+def _data_type(dtype: np.dtype[Any]) -> abi.DataType | None:
+    code = abi.TYPE_CODES.get(re.sub(r"\d+$", "", dtype.name))
+    return None if code is None else abi.DataType(code, dtype.itemsize * 8 % 256, 1)
+
+
+class Arguments:
+    """`values` for a call, and the objects that they point into."""
+
+    def __init__(
+        self, given: Sequence[Any], parameters: Sequence[Parameter], is_output: Sequence[bool]
+    ) -> None:
+        self.values = (abi.Value * len(given))()
+        self._alive: list[Any] = []
+        for value, item, parameter, out in zip(
+            self.values, given, parameters, is_output, strict=True
+        ):
+            if parameter.shape is None:
+                _set_scalar(value, item, parameter)
+            else:
+                value.tag = abi.TAG_TENSOR
+                value.payload.pointer = self._tensor(item, parameter, is_output=out)
+
+    def _tensor(self, item: Any, parameter: Parameter, *, is_output: bool) -> int:
+        label = f"{'output' if is_output else 'input'} {parameter.name!r}"
+        if not isinstance(item, np.ndarray):
+            if hasattr(item, "__dlpack__"):
+                return self._from_dlpack(item, label)
+            if is_output:
+                raise ArgumentTypeError(f"{label} must be an array, got {type(item).__name__}")
+            item = _literal(item, parameter, label)
+        if is_output and not item.flags.writeable:
+            raise ArgumentError(f"{label} is read-only")
+        dtype = _data_type(item.dtype)
+        if dtype is None:
+            raise ArgumentTypeError(f"{label} has dtype {item.dtype}, expected {parameter.dtype}")
+        if not item.dtype.isnative or any(stride % item.itemsize for stride in item.strides):
+            if is_output:
+                raise ArgumentError(f"{label} has a foreign byte order or strides of part elements")
+            item = item.astype(item.dtype.newbyteorder("="), order="C")
+        sizes = ctypes.c_int64 * item.ndim
+        strides = sizes(*(stride // item.itemsize for stride in item.strides))
+        tensor = abi.Tensor(
+            item.ctypes.data, abi.CPU, 0, item.ndim, dtype, sizes(*item.shape), strides
+        )
+        self._alive += item, tensor
+        return ctypes.addressof(tensor)
+
+    def _from_dlpack(self, item: Any, label: str) -> int:
+        try:
+            capsule = (
+                item.detach() if getattr(item, "requires_grad", False) else item
+            ).__dlpack__()
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise ArgumentTypeError(f"{label} cannot be shared through DLPack: {error}") from None
+        # The capsule stays unconsumed, so dropping it releases the tensor.
+        self._alive.append(capsule)
+        return int(_capsule_pointer(capsule, b"dltensor"))
+
+
+def _literal(item: Any, parameter: Parameter, label: str) -> np.ndarray[Any, Any]:
+    """Python numbers and lists have no dtype, so they take the parameter's if it can hold them."""
+    wanted = numpy_dtype(parameter.dtype)
+    try:
+        array = np.asarray(item)
+        if isinstance(item, np.generic):
+            return array
+        kinds = "b" if wanted.kind == "b" else "biu" if wanted.kind in "iu" else "biuf"
+        if array.dtype.kind in kinds or array.size == 0:
+            return np.array(item, wanted)
+    except (ValueError, OverflowError):
+        pass
+    raise ArgumentTypeError(f"{label} must be an array of {wanted}, got {type(item).__name__}")
+
+
+def _set_scalar(value: abi.Value, item: Any, parameter: Parameter) -> None:
+    if isinstance(item, np.generic | np.ndarray) and item.ndim == 0:
+        item = item.item()
+    if isinstance(item, float) or (isinstance(item, int) and "float" in parameter.dtype):
+        value.tag, value.payload.real = abi.TAG_FLOAT, item
+    elif isinstance(item, int):
+        lowest = 0 if parameter.dtype == "uint64" else -(2**63)
+        if not lowest <= item < lowest + 2**64:
+            raise ArgumentError(
+                f"input {parameter.name!r} is {item}, which does not fit in {parameter.dtype}"
+            )
+        value.tag, value.payload.integer = abi.TAG_INT, item
+    else:
+        raise ArgumentTypeError(
+            f"input {parameter.name!r} must be a scalar of type {parameter.dtype}, "
+            f"got {type(item).__name__}"
+        )

@@ -1,0 +1,178 @@
+/* Checks the arguments of a call against the function's parameters. */
+#include <stdio.h>
+
+#include "runtime.h"
+
+enum { TAG_TENSOR_OBJECT = 70, OBJECT_HEADER = 24 };
+
+/* Returned by value, so that a message can hold several. */
+typedef struct Text {
+  char text[256];
+} Text;
+
+static Text dtype_text(TSDataType dtype) {
+  static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
+  Text name = {"bool"};
+  if (dtype.code == TS_BOOL) return name;
+  int used = snprintf(name.text, sizeof name.text, "%s%d",
+                      dtype.code < TS_BOOL ? kinds[dtype.code] : "an unknown type of width ",
+                      dtype.bits);
+  if (dtype.lanes != 1) snprintf(name.text + used, 16, "x%d", dtype.lanes);
+  return name;
+}
+
+static Text shape_text(int32_t ndim, const int64_t* shape) {
+  Text out = {"("};
+  size_t used = 1;
+  for (int32_t axis = 0; axis < ndim && used < sizeof out.text - 32; ++axis) {
+    used += (size_t)snprintf(out.text + used, 24, axis ? ", %lld" : "%lld", (long long)shape[axis]);
+  }
+  snprintf(out.text + used, 3, ndim == 1 ? ",)" : ")");
+  return out;
+}
+
+static const char* role(const TSParameter* parameter) {
+  return parameter->is_output ? "output" : "input";
+}
+
+static int32_t wrong_shape(TSContext* context, const TSParameter* parameter, const TSTensor* tensor,
+                           const char* expected) {
+  return ts_raise(&context->error, "ShapeError", "%s '%s' has shape %s, expected %s",
+                  role(parameter), parameter->name, shape_text(tensor->ndim, tensor->shape).text,
+                  expected);
+}
+
+static int32_t bind_tensor(TSContext* context, const TSParameter* parameter, const TSValue* value,
+                           TSArgument* argument) {
+  TSError* error = &context->error;
+  if ((value->tag != TS_TAG_TENSOR && value->tag != TAG_TENSOR_OBJECT) || !value->as.pointer) {
+    return ts_raise(error, "TypeError", "%s '%s' must be a tensor of %s with shape %s",
+                    role(parameter), parameter->name, dtype_text(parameter->dtype).text,
+                    parameter->shape_text);
+  }
+  const TSTensor* tensor =
+      (const void*)((char*)value->as.pointer + (value->tag == TS_TAG_TENSOR ? 0 : OBJECT_HEADER));
+  TSDataType dtype = tensor->dtype, wanted = parameter->dtype;
+  if (dtype.code != wanted.code || dtype.bits != wanted.bits || dtype.lanes != wanted.lanes) {
+    return ts_raise(error, "TypeError", "%s '%s' has dtype %s, expected %s", role(parameter),
+                    parameter->name, dtype_text(dtype).text, dtype_text(wanted).text);
+  }
+  if (tensor->device.type != TS_CPU) {
+    return ts_raise(error, "ValueError", "%s '%s' is on a device of DLPack type %d, expected the CPU",
+                    role(parameter), parameter->name, tensor->device.type);
+  }
+  if (tensor->ndim > 0 && !tensor->shape) {
+    return ts_raise(error, "ValueError", "%s '%s' has no shape", role(parameter), parameter->name);
+  }
+  bool fits = tensor->ndim == parameter->ndim;
+  int64_t bytes = dtype.bits / 8;
+  for (int32_t axis = 0; fits && axis < tensor->ndim; ++axis) {
+    int64_t size = tensor->shape[axis], fixed = parameter->shape[axis];
+    fits = (fixed < 0 ? size >= 0 : size == fixed) && !__builtin_mul_overflow(bytes, size, &bytes);
+  }
+  if (!fits) return wrong_shape(context, parameter, tensor, parameter->shape_text);
+  argument->tensor = tensor;
+  argument->shape = tensor->shape;
+  return 0;
+}
+
+static int32_t bind_scalar(TSContext* context, const TSParameter* parameter, const TSValue* value,
+                           TSArgument* argument) {
+  TSDataType dtype = parameter->dtype;
+  bool is_real = dtype.code == TS_FLOAT || dtype.code == TS_BFLOAT;
+  if (value->tag == TS_TAG_FLOAT && is_real) {
+    argument->real = value->as.real;
+    return 0;
+  }
+  if (value->tag != TS_TAG_INT && value->tag != TS_TAG_BOOL) {
+    return ts_raise(&context->error, "TypeError", "input '%s' must be a scalar of type %s",
+                    parameter->name, dtype_text(dtype).text);
+  }
+  int64_t integer = value->as.integer;
+  int bits = dtype.code == TS_BOOL ? 1 : dtype.bits - (dtype.code == TS_INT);
+  int64_t magnitude = dtype.code == TS_INT && integer < 0 ? ~integer : integer;
+  if (!is_real && bits < 64 && (uint64_t)magnitude >> bits) {
+    return ts_raise(&context->error, "ValueError", "input '%s' is %lld, which does not fit in %s",
+                    parameter->name, (long long)integer, dtype_text(dtype).text);
+  }
+  argument->integer = integer;
+  argument->real = (double)integer;
+  return 0;
+}
+
+static int32_t wrong_count(TSContext* context, const TSFunction* function, int32_t count,
+                           bool inputs_only) {
+  char names[512] = "";
+  int32_t wanted = 0;
+  for (size_t i = 0, used = 0; i < (size_t)function->count; ++i) {
+    if (inputs_only && function->parameters[i].is_output) continue;
+    if (used < sizeof names) {
+      used += (size_t)snprintf(names + used, sizeof names - used, wanted ? ", %s" : "%s",
+                               function->parameters[i].name);
+    }
+    ++wanted;
+  }
+  return ts_raise(&context->error, "TypeError", "%s takes %d arguments (%s), got %d",
+                  function->name, wanted, names, count);
+}
+
+int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
+  const TSFunction* function = frame->function;
+  bool inputs_only = frame->allocator || frame->output_sizes;
+  if (inputs_only && function->needs_outputs) {
+    return ts_raise(&context->error, "TypeError",
+                    "the inputs of %s do not determine the sizes of its outputs; pass the outputs too",
+                    function->name);
+  }
+  int32_t wanted = function->count;
+  for (int32_t i = 0; inputs_only && i < function->count; ++i) {
+    wanted -= function->parameters[i].is_output;
+  }
+  if (count != wanted) return wrong_count(context, function, count, inputs_only);
+  for (int32_t i = 0; i < function->count; ++i) {
+    const TSParameter* parameter = &function->parameters[i];
+    frame->arguments[i] = (TSArgument){0};
+    if (inputs_only && parameter->is_output) continue;
+    TS_TRY((parameter->ndim < 0 ? bind_scalar : bind_tensor)(context, parameter, values++,
+                                                             &frame->arguments[i]));
+  }
+  return 0;
+}
+
+int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
+  const TSParameter* parameter = &frame->function->parameters[index];
+  TSArgument* argument = &frame->arguments[index];
+  int64_t bytes = parameter->dtype.bits / 8;
+  for (int32_t axis = 0; axis < parameter->ndim; ++axis) {
+    if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes)) {
+      return ts_raise(&context->error, "ShapeError",
+                      "these inputs would give output '%s' the impossible shape %s",
+                      parameter->name, shape_text(parameter->ndim, shape).text);
+    }
+  }
+  if (argument->tensor) {
+    for (int32_t axis = 0; axis < parameter->ndim; ++axis) {
+      if (argument->shape[axis] == shape[axis]) continue;
+      return wrong_shape(context, parameter, argument->tensor,
+                         shape_text(parameter->ndim, shape).text);
+    }
+    return 0;
+  }
+  int32_t output = 0, sizes_before = 0;
+  for (const TSParameter* other = frame->function->parameters; other < parameter; ++other) {
+    output += other->is_output;
+    sizes_before += other->is_output ? other->ndim : 0;
+  }
+  if (frame->output_sizes) {
+    for (int32_t axis = 0; axis < parameter->ndim; ++axis) {
+      frame->output_sizes[sizes_before + axis] = shape[axis];
+    }
+    return 0;
+  }
+  const TSAllocator* allocator = frame->allocator;
+  argument->data =
+      allocator->allocate(allocator->user, output, parameter->dtype, parameter->ndim, shape);
+  if (argument->data || !bytes) return 0;
+  return ts_raise(&context->error, "MemoryError", "cannot allocate output '%s' with shape %s",
+                  parameter->name, shape_text(parameter->ndim, shape).text);
+}

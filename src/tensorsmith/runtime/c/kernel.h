@@ -1,0 +1,84 @@
+/* What generated code and the runtime know of each other. Private to one library. */
+#ifndef TENSORSMITH_KERNEL_H
+#define TENSORSMITH_KERNEL_H
+
+#include <stdbool.h>
+
+#include "tensorsmith.h"
+
+#define TS_EXPORT __attribute__((visibility("default")))
+#define TS_INLINE static inline __attribute__((always_inline, unused))
+#define TS_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define TS_TRY(status) do { if (TS_UNLIKELY((status) != 0)) return -1; } while (0)
+
+/* One thread's part in one call. */
+typedef struct TSContext TSContext;
+
+/* Records an error and returns -1. Each "{}" in `message` stands for the next of `details`. */
+__attribute__((cold)) int32_t ts_fail(TSContext* context, const char* kind, const char* message,
+                                      const int64_t* details);
+
+/* Scratch memory, 64-byte aligned and released in reverse order. Null means failure. A function
+ * that fails need not release anything. */
+__attribute__((malloc, assume_aligned(64))) void* ts_push(TSContext* context, int64_t bytes);
+void ts_pop(TSContext* context, void* memory);
+
+/* Runs `task` on ranges that together cover 0 up to `count`. */
+typedef int32_t (*TSTask)(TSContext* context, const void* closure, int64_t begin, int64_t end);
+int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_t count);
+
+typedef struct TSParameter {
+  const char* name;
+  TSDataType dtype;
+  int32_t ndim;         /* -1 for a scalar */
+  const int64_t* shape; /* -1 where the entry's own code checks the size */
+  const char* shape_text;
+  bool is_output;
+} TSParameter;
+
+/* An argument that has passed the runtime's checks. `data` is dense and overlaps no output. */
+typedef struct TSArgument {
+  void* data;
+  const int64_t* shape;
+  int64_t integer;
+  double real;
+  const TSTensor* tensor; /* the caller's, if it gave one */
+} TSArgument;
+
+typedef struct TSFunction TSFunction;
+
+typedef struct TSFrame {
+  const TSFunction* function;
+  TSArgument* arguments;
+  const TSAllocator* allocator;
+  int64_t* output_sizes; /* set when only the shapes are wanted */
+  const void* weights;
+} TSFrame;
+
+/* Checks the caller's tensor for `parameter` against `shape`, or has one allocated. */
+int32_t ts_output(TSContext* context, TSFrame* frame, int32_t parameter, const int64_t* shape);
+
+struct TSFunction {
+  const char* name;
+  int32_t (*entry)(TSContext* context, TSFrame* frame);
+  const TSParameter* parameters;
+  int32_t count;
+  bool needs_outputs; /* some size can be read only from an output */
+};
+
+typedef struct TSProgram {
+  const TSFunction* functions;
+  int32_t count;
+  const char* const* features; /* ends with null */
+  const char* description;
+  const void* weights;
+  uint64_t weight_bytes;
+} TSProgram;
+
+extern const TSProgram ts_program;
+
+/* The bodies of the exported tvm-ffi symbols. */
+int32_t ts_ffi_call(int32_t function, const TSValue* arguments, int32_t count);
+int32_t ts_ffi_string(const char* text, TSValue* result);
+
+#endif

@@ -1,0 +1,204 @@
+/* The thread pool.
+ *
+ * Each thread starts on an equal, contiguous share of a loop, so the same rows stay on the same
+ * core from kernel to kernel, and then helps with the others' shares. The caller therefore never
+ * waits for a worker that has not woken, and a slow core delays nothing.
+ */
+#define _GNU_SOURCE
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "runtime.h"
+
+/* Before glibc 2.34 these are in libpthread. A host without it runs on one thread. */
+#pragma weak pthread_create
+#pragma weak pthread_join
+#pragma weak pthread_sigmask
+
+enum {
+  CHUNKS_PER_SHARE = 32,
+  SPINS_PER_YIELD = 512,
+  /* Longer than the serial steps inside a model, and short enough to go unnoticed after it. */
+  SPIN_NANOSECONDS = 500 * 1000
+};
+
+typedef struct Member {
+  _Alignas(TS_CACHE_LINE) _Atomic int64_t next;
+  int64_t end;
+  TSPool* pool;
+  pthread_t thread;
+} Member;
+
+struct TSPool {
+  pid_t process;
+  int32_t size; /* the caller, who is member 0, and the workers that could be started */
+  atomic_bool taken;
+  atomic_bool stopping;
+
+  _Alignas(TS_CACHE_LINE) _Atomic uint32_t epoch; /* odd while a loop is open to workers */
+  TSTask task;
+  const void* closure;
+  TSContext* contexts;
+  int64_t chunk;
+  _Atomic(TSContext*) failed;
+
+  _Alignas(TS_CACHE_LINE) _Atomic int32_t working;
+  _Atomic int32_t sleeping;
+  Member members[];
+};
+
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+/* One step of a busy wait. Yielding now and then lets the awaited thread run on a crowded core. */
+static bool spin(uint32_t* spins) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+  bool yields = ++*spins % SPINS_PER_YIELD == 0;
+  if (yields) sched_yield();
+  return yields;
+}
+
+static void advance_epoch(TSPool* pool, uint32_t steps) {
+  atomic_fetch_add(&pool->epoch, steps);
+  if (atomic_load(&pool->sleeping)) {
+    syscall(SYS_futex, &pool->epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+  }
+}
+
+static uint32_t await_epoch(TSPool* pool, uint32_t seen) {
+  int64_t deadline = 0;
+  uint32_t spins = 0, epoch;
+  while ((epoch = atomic_load(&pool->epoch)) == seen) {
+    if (!spin(&spins)) continue;
+    if (!deadline) deadline = now() + SPIN_NANOSECONDS;
+    if (now() > deadline) {
+      atomic_fetch_add(&pool->sleeping, 1);
+      syscall(SYS_futex, &pool->epoch, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+      atomic_fetch_sub(&pool->sleeping, 1);
+    }
+  }
+  return epoch;
+}
+
+static void work(TSPool* pool, int32_t self) {
+  TSContext* context = &pool->contexts[self];
+  int32_t depth = context->depth;
+  for (int32_t step = 0; step < pool->size; ++step) {
+    Member* share = &pool->members[(self + step) % pool->size];
+    while (atomic_load_explicit(&share->next, memory_order_relaxed) < share->end) {
+      int64_t begin = atomic_fetch_add_explicit(&share->next, pool->chunk, memory_order_relaxed);
+      if (begin >= share->end) break;
+      if (atomic_load_explicit(&pool->failed, memory_order_relaxed)) return;
+      int64_t end = share->end - begin > pool->chunk ? begin + pool->chunk : share->end;
+      if (pool->task(context, pool->closure, begin, end)) {
+        context->depth = depth;
+        atomic_store(&pool->failed, context);
+        return;
+      }
+    }
+  }
+}
+
+static void* serve(void* argument) {
+  Member* member = argument;
+  TSPool* pool = member->pool;
+  for (uint32_t epoch = 0; !atomic_load(&pool->stopping);) {
+    epoch = await_epoch(pool, epoch);
+    if (epoch % 2 == 0) continue;
+    atomic_fetch_add(&pool->working, 1);
+    /* If the loop is still open now, the caller will see this thread and wait for it. */
+    if (atomic_load(&pool->epoch) == epoch) work(pool, (int32_t)(member - pool->members));
+    atomic_fetch_sub(&pool->working, 1);
+  }
+  return NULL;
+}
+
+static void start_workers(TSPool* pool, int32_t threads) {
+  /* Workers inherit this mask, so the host's signals go to the host's threads. */
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  for (; pool->size < threads; ++pool->size) {
+    Member* member = &pool->members[pool->size];
+    member->pool = pool;
+    if (pthread_create(&member->thread, NULL, serve, member)) break;
+  }
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+/* The pool of this process, started now if need be. One inherited by fork has no threads. */
+static TSPool* pool_of(TSInstance* instance) {
+  pid_t process = getpid();
+  TSPool* current = atomic_load(&instance->pool);
+  if (current && current->process == process) return current;
+  size_t bytes = sizeof(TSPool) + (size_t)instance->threads * sizeof(Member);
+  TSPool* pool = pthread_create ? ts_allocate_aligned(bytes) : NULL;
+  if (!pool) return NULL;
+  memset(pool, 0, bytes);
+  pool->process = process;
+  pool->size = 1;
+  atomic_init(&pool->taken, true);
+  if (!atomic_compare_exchange_strong(&instance->pool, &current, pool)) {
+    free(pool);
+    return current;
+  }
+  start_workers(pool, instance->threads);
+  atomic_store(&pool->taken, false);
+  return pool;
+}
+
+void ts_stop_pool(TSInstance* instance) {
+  TSPool* pool = atomic_exchange(&instance->pool, NULL);
+  if (pool && pool->process == getpid()) {
+    atomic_store(&pool->stopping, true);
+    advance_epoch(pool, 2);
+    for (int32_t i = 1; i < pool->size; ++i) pthread_join(pool->members[i].thread, NULL);
+  }
+  free(pool);
+}
+
+int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_t count) {
+  if (count <= 0) return 0;
+  TSWorkspace* workspace = context->workspace;
+  bool shareable = count > 1 && workspace->instance->threads > 1 && !workspace->in_parallel;
+  if (shareable && !workspace->pool) workspace->pool = pool_of(workspace->instance);
+  TSPool* pool = shareable ? workspace->pool : NULL;
+  /* While another call has the pool, its threads are busy anyway. */
+  if (!pool || atomic_exchange(&pool->taken, true)) return task(context, closure, 0, count);
+
+  workspace->in_parallel = true;
+  pool->task = task;
+  pool->closure = closure;
+  pool->contexts = workspace->contexts;
+  pool->chunk = count / (pool->size * CHUNKS_PER_SHARE) + 1;
+  atomic_store_explicit(&pool->failed, NULL, memory_order_relaxed);
+  for (int64_t i = 0, begin = 0; i < pool->size; ++i) {
+    atomic_store_explicit(&pool->members[i].next, begin, memory_order_relaxed);
+    pool->members[i].end = begin += count / pool->size + (i < count % pool->size);
+  }
+  advance_epoch(pool, 1);
+  work(pool, 0);
+  atomic_fetch_add(&pool->epoch, 1);
+  for (uint32_t spins = 0; atomic_load(&pool->working);) spin(&spins);
+
+  TSContext* failed = atomic_load(&pool->failed);
+  if (failed && failed != context) context->error = failed->error;
+  workspace->in_parallel = false;
+  atomic_store(&pool->taken, false);
+  return failed ? -1 : 0;
+}

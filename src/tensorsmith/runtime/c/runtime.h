@@ -1,0 +1,76 @@
+/* What the parts of the runtime know of each other. */
+#ifndef TENSORSMITH_RUNTIME_H
+#define TENSORSMITH_RUNTIME_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+
+#include "kernel.h"
+
+#define TS_CACHE_LINE 64
+#define TS_MAX_THREADS 1024
+
+typedef struct TSPool TSPool;
+typedef struct TSWorkspace TSWorkspace;
+
+struct TSInstance {
+  int32_t threads;
+  _Atomic(TSPool*) pool;
+  _Atomic(TSWorkspace*) workspaces;
+};
+
+typedef struct TSBlock {
+  void* memory;
+  size_t bytes;
+} TSBlock;
+
+struct TSContext {
+  _Alignas(TS_CACHE_LINE) TSWorkspace* workspace;
+  TSBlock* blocks; /* one for each depth of ts_push, kept from call to call */
+  int32_t depth;
+  int32_t capacity;
+  TSError error;
+};
+
+/* All the memory of one running call. Context 0 is the caller's. */
+struct TSWorkspace {
+  TSInstance* instance;
+  TSWorkspace* next;
+  atomic_bool borrowed;
+  bool in_parallel;
+  TSPool* pool; /* looked up once a call */
+  TSContext contexts[];
+};
+
+/* error.c */
+TSError* ts_thread_error(void);
+__attribute__((cold, format(printf, 3, 4))) int32_t ts_raise(TSError* error, const char* kind,
+                                                             const char* format, ...);
+
+/* workspace.c */
+void* ts_allocate_aligned(size_t bytes);
+TSWorkspace* ts_borrow_workspace(TSInstance* instance);
+void ts_return_workspace(TSWorkspace* workspace);
+bool ts_workspaces_idle(const TSInstance* instance);
+void ts_free_workspaces(TSInstance* instance);
+
+/* pool.c */
+void ts_stop_pool(TSInstance* instance);
+
+/* machine.c */
+int32_t ts_usable_cores(void);
+int32_t ts_check_processor(TSError* error);
+
+/* arguments.c */
+int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count);
+
+/* staging.c */
+int32_t ts_stage_arguments(TSContext* context, TSFrame* frame);
+void ts_unstage_outputs(const TSFrame* frame);
+
+/* library.c */
+int32_t ts_call(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
+                const TSAllocator* allocator);
+TSInstance* ts_default_instance(void);
+
+#endif

@@ -1,0 +1,119 @@
+"""A library's description of itself, read from the file without executing it."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import struct
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from tensorsmith.errors import LibraryError, accessing
+from tensorsmith.files import StrPath, identify
+
+FORMAT_VERSION = 1
+MAGIC = b"\x89tensorsmith\r\n\x1a\n"
+# The magic, the format version, the length of the JSON that follows, and the length of the file.
+HEADER = struct.Struct("<16sIIQ")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input or output. A size is an int, or a string if it is open. A scalar's shape is None."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.name}: {self.dtype}{sizes}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A function's parameters, in the order in which a call passes them."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    is_output: tuple[bool, ...]
+
+    @property
+    def inputs(self) -> tuple[Parameter, ...]:
+        return tuple(p for p, out in zip(self.parameters, self.is_output, strict=True) if not out)
+
+    @property
+    def outputs(self) -> tuple[Parameter, ...]:
+        return tuple(p for p, out in zip(self.parameters, self.is_output, strict=True) if out)
+
+    def __str__(self) -> str:
+        inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
+        return f"{self.name}({inputs}) -> ({outputs})"
+
+
+def signatures(description: dict[str, Any]) -> dict[str, Signature]:
+    result = {}
+    for function in description["functions"]:
+        outputs = [(item, True) for item in function["outputs"]]
+        items = [(item, False) for item in function["inputs"]] + outputs
+        items.sort(key=lambda pair: pair[0]["position"])
+        parameters = tuple(_parameter(item) for item, _ in items)
+        name = function["name"]
+        result[name] = Signature(name, parameters, tuple(out for _, out in items))
+    return result
+
+
+def _parameter(item: dict[str, Any]) -> Parameter:
+    shape = None if item["shape"] is None else tuple(item["shape"])
+    return Parameter(item["name"], item["dtype"], shape)
+
+
+def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
+    """Check that `file` is a whole library of ours, and return what it says of itself."""
+    size = os.fstat(file.fileno()).st_size
+    if size == 0:
+        raise LibraryError(f"{label} is empty")
+    with accessing(label), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data[:4] != b"\x7fELF":
+            raise _foreign(label, data[:512])
+        needed = _elf_length(data)
+        start = data.find(MAGIC)
+        if start < 0 and size >= needed:
+            raise _foreign(label, data[:512], by_tvm=data.find(b"__tvm_") >= 0)
+        # `strip` shortens a library and leaves it whole, so the ELF header has the last word.
+        if size < needed or start + HEADER.size > size:
+            raise LibraryError(
+                f"{label} is cut short: it has {size:,} of {needed:,} bytes",
+                hint="copy or compile it again",
+            )
+        _, version, length, _ = HEADER.unpack_from(data, start)
+        text = data[start + HEADER.size : start + HEADER.size + length]
+    if version > FORMAT_VERSION:
+        raise LibraryError(
+            f"{label} has format version {version}, and this tensorsmith reads up to {FORMAT_VERSION}",
+            hint="upgrade tensorsmith",
+        )
+    try:
+        description: dict[str, Any] = json.loads(text)
+        signatures(description)
+    except (ValueError, KeyError, TypeError):
+        raise LibraryError(f"{label} is damaged: its description cannot be read") from None
+    return description
+
+
+def _elf_length(data: mmap.mmap) -> int:
+    """Where the table of sections ends, which linkers and `strip` put last."""
+    layout = struct.Struct("<40xQ10xHH2x")
+    if len(data) < layout.size:
+        return layout.size
+    offset, entry_bytes, entries = layout.unpack_from(data)
+    return int(offset + entry_bytes * entries)
+
+
+def _foreign(label: StrPath, head: bytes, *, by_tvm: bool = False) -> LibraryError:
+    kind = "a library built by TVM" if by_tvm else identify(head)
+    return LibraryError(
+        f"{label} is not a tensorsmith library" + (f": it is {kind}" if kind else ""),
+        hint="make one with `tensorsmith compile`",
+    )

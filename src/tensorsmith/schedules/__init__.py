@@ -1,0 +1,1 @@
+"""Default schedules. They go by index patterns and the target, and use only public primitives."""

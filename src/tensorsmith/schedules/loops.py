@@ -1,0 +1,86 @@
+"""Steps that several default schedules share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorsmith.ir.expr import Axis, Load
+from tensorsmith.ir.sizes import product, same_size
+from tensorsmith.lang.stage import Stage
+from tensorsmith.schedules.dataflow import Dataflow, digits, is_unit
+from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, volume
+
+_UNROLLED_STEPS = 4
+_SHORT_REDUCTION = 27
+
+
+def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
+    """Share the outermost of the adjacent `loops` among threads. Gives the loops as they are then."""
+    if work < PARALLEL_WORK or not loops:
+        return list(loops)
+
+    def fixed_volume(count: int) -> int:
+        return volume(axis for axis in loops[:count] if isinstance(axis.extent, int))
+
+    count = next((n for n in range(1, len(loops)) if fixed_volume(n) >= ENOUGH_TASKS), len(loops))
+    tasks = stage.fuse(*loops[:count])
+    stage.parallel(tasks)
+    return [tasks, *loops[count:]]
+
+
+def unroll_reduction(stage: Stage, loops: Sequence[Axis]) -> None:
+    """Write out the innermost of `loops` if they are short, and else a few steps of the last."""
+    steps = 1
+    for axis in reversed(loops):
+        if not isinstance(axis.extent, int) or steps * axis.extent > _SHORT_REDUCTION:
+            if steps == 1:
+                stage.unroll(stage.split(axis, _UNROLLED_STEPS)[1])
+            return
+        steps *= axis.extent
+        stage.unroll(axis)
+
+
+def epilogue(flow: Dataflow, stage: Stage) -> tuple[Stage, Stage, dict[Axis, list[Axis]]]:
+    """An accumulator for the reduction `stage`, and the stage that stores what it holds.
+
+    That is the reduction's reader if it visits each element once, and otherwise a plain copy.
+    The third result gives, for each axis of the accumulator, the reader's axes that make it up.
+    """
+    reader = flow.sole_reader(stage)
+    parts = reader and _factors(stage, reader, flow.reads(reader, stage))
+    if reader is None or parts is None or reader.relations or reader.kinds or reader.site:
+        cache = flow.cache_write(stage)
+        return cache, stage, {a: [b] for a, b in zip(cache.op.axis, stage.op.axis, strict=True)}
+    stage.set_scope("local")
+    return stage, reader, parts
+
+
+def _factors(stage: Stage, reader: Stage, reads: Sequence[Load]) -> dict[Axis, list[Axis]] | None:
+    if reader.op.reduce_axis or len({load.indices for load in reads}) != 1:
+        return None
+    parts: dict[Axis, list[Axis]] = {}
+    for axis, index in zip(stage.op.axis, reads[0].indices, strict=True):
+        atoms = digits(index)
+        parts[axis] = [atom for atom in atoms or () if isinstance(atom, Axis)]
+        if atoms is None or len(atoms) > len(parts[axis]):
+            return None
+        if not same_size(product(part.extent for part in parts[axis]), axis.extent):
+            return None
+    used = [part for group in parts.values() for part in group]
+    needed = {axis for axis in reader.op.axis if not is_unit(axis)}
+    return parts if len(used) == len(needed) and set(used) == needed else None
+
+
+def gather(stage: Stage, groups: Sequence[Sequence[Axis]]) -> list[Axis | None]:
+    """Make one loop of each group of axes, in order, inside any other loops of `stage`."""
+    named = [axis for group in groups for axis in group]
+    stage.reorder(*(axis for axis in stage.leaves if axis not in set(named)), *named)
+    return [stage.fuse(*group) if group else None for group in groups]
+
+
+def split_if_any(stage: Stage, loop: Axis | None, factor: int) -> tuple[list[Axis], list[Axis]]:
+    """The outer and the inner loop as lists, which are empty if there is no loop."""
+    if loop is None:
+        return [], []
+    outer, inner = stage.split(loop, factor)
+    return [outer], [inner]

@@ -1,0 +1,56 @@
+"""The numbers that CPU schedules derive from a processor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tensorsmith.ir.dtype import DType
+from tensorsmith.ir.expr import Axis, Dim
+from tensorsmith.ir.sizes import estimate
+from tensorsmith.target import Processor
+
+# Loops are fused until they have this many iterations: several for each of 32 cores.
+ENOUGH_TASKS = 128
+# With fewer element operations than this, waking other threads costs more than it saves.
+PARALLEL_WORK = 1 << 14
+# Two multiply-add units with a latency of four cycles need this many independent sums.
+_BUSY_ACCUMULATORS = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: Processor
+
+    def lanes(self, dtype: DType) -> int:
+        return self.processor.vector_bytes // dtype.size
+
+    @property
+    def tile_vectors(self) -> int:
+        """The width of a register tile. More than six rows would run out of address registers."""
+        return self.processor.registers // 8
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.tile_vectors * self.processor.vector_bytes
+
+    def tile_rows(self, rows: Dim) -> int:
+        """The height of a register tile: as tall as registers allow, unless that leaves a thin tail."""
+        tallest = (self.processor.registers - 1) // self.tile_vectors - 1
+        if not isinstance(rows, int):
+            return tallest
+
+        def cycles(height: int) -> float:
+            busy = max(height * self.tile_vectors, _BUSY_ACCUMULATORS)
+            return busy + 0.25 * self.tile_vectors if height else 0
+
+        def total(height: int) -> float:
+            return rows // height * cycles(height) + cycles(rows % height)
+
+        return min(range(tallest, 0, -1), key=total)
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    """About how many iterations `axes` make together."""
+    return math.prod(estimate(axis.extent) for axis in axes)
