@@ -15,7 +15,7 @@ from tensorsmith.errors import (
     originating_in,
 )
 from tensorsmith.files import StrPath
-from tensorsmith.frontends.onnx import arithmetic, layers, tensors  # noqa: F401
+from tensorsmith.frontends.onnx import converters  # noqa: F401
 from tensorsmith.frontends.onnx.node import CONVERTERS, Node
 from tensorsmith.frontends.onnx.reader import element_type, read_model, read_tensor
 from tensorsmith.graph.graph import Graph, Value

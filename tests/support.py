@@ -1,0 +1,23 @@
+"""Helpers that tests of several layers share."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape), dtype)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """The largest error, relative to the largest expected magnitude, is within `tolerance`."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def tool(name):
+    """The path of an optional program. Without it the test is skipped."""
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")
