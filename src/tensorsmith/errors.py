@@ -76,6 +76,14 @@ class ExecutionError(Error, RuntimeError):
     """Compiled code failed for a reason that has no more specific type."""
 
 
+class MissingPackageError(Error, ImportError):
+    """An optional package is not installed."""
+
+    def __init__(self, purpose: str, package: str, *, extra: str) -> None:
+        hint = f"install tensorsmith with the `{extra}` extra, as in `pip install '.[{extra}]'`"
+        super().__init__(f"{purpose} needs the package {package}", hint=hint)
+
+
 class ToolchainError(Error, RuntimeError):
     """The C compiler or the linker failed."""
 

@@ -31,7 +31,7 @@ class For:
 class If:
     condition: Expr
     then: Stmt
-    otherwise: Stmt = Block()  # noqa: RUF009
+    otherwise: Stmt = Block()
 
 
 @dataclass(frozen=True, eq=False)

@@ -138,7 +138,7 @@ def digits(index: Expr) -> list[Expr] | None:
     weights: dict[Expr, int] = {}
     for monomial, coefficient in Simplifier().polynomial(index).terms.items():
         moving = [a for a in monomial if any(isinstance(v, Axis) for v in a.variables)]
-        if len(moving) > 1 or coefficient < 0 and moving:
+        if len(moving) > 1 or (coefficient < 0 and moving):
             return None
         for atom in moving:
             scale = [estimate(factor) for factor in monomial if factor is not atom]

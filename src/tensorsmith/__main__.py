@@ -1,0 +1,3 @@
+from tensorsmith.cli.main import main
+
+main()

@@ -1,0 +1,63 @@
+"""`tensorsmith bench`."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tensorsmith.cli.display import format_seconds
+from tensorsmith.cli.inputs import Inputs, random_input, read_inputs
+from tensorsmith.cli.models import open_model
+from tensorsmith.cli.options import AsJson, Shapes, Threads, parse_shapes
+from tensorsmith.errors import UnknownNameError
+
+_FEWEST_RUNS = 5
+
+
+def command(
+    model: Annotated[
+        Path, typer.Argument(help="A library, or a model to compile.", readable=False)
+    ],
+    inputs: Inputs = None,
+    shape: Shapes = None,
+    threads: Threads = None,
+    seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
+    as_json: AsJson = False,
+) -> None:
+    """Time a model. Inputs that are not given are random."""
+    shapes = parse_shapes(shape)
+    module = open_model(model, shapes, threads)
+    parameters = module[module.entry_name].inputs
+    if unknown := shapes.keys() - {parameter.name for parameter in parameters}:
+        hint = f"the inputs are {', '.join(map(str, parameters))}"
+        raise UnknownNameError(f"there is no input {min(unknown)!r}", hint=hint)
+    given = read_inputs(inputs, parameters)
+    feed = {
+        p.name: given[p.name] if p.name in given else random_input(p, shapes) for p in parameters
+    }
+    times = measure(lambda: module.run(feed), seconds)
+    figures = {"median": statistics.median(times), "min": min(times), "max": max(times)}
+    if as_json:
+        milliseconds = {f"{name}_ms": value * 1e3 for name, value in figures.items()}
+        print(json.dumps({**milliseconds, "runs": len(times), "threads": module.threads}))
+    else:
+        shown = ", ".join(f"{name} {format_seconds(value)}" for name, value in figures.items())
+        print(f"{shown} ({len(times)} runs on {module.threads} thread(s))")
+
+
+def measure(call: Callable[[], object], seconds: float) -> list[float]:
+    """The time of each call, after one that starts the threads and maps the weights."""
+    call()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < _FEWEST_RUNS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times

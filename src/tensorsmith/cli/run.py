@@ -1,0 +1,76 @@
+"""`tensorsmith run`."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+
+import tensorsmith as ts
+from tensorsmith.cli.display import printable
+from tensorsmith.cli.inputs import Inputs, read_inputs
+from tensorsmith.cli.options import Threads
+from tensorsmith.errors import ArgumentError
+from tensorsmith.files import replacing, require_writable
+
+_SHOWN = 5
+
+
+def command(
+    library: Annotated[Path, typer.Argument(help="A compiled library.", readable=False)],
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", help="Save the outputs: .npz, or .npy for one.", readable=False
+        ),
+    ] = None,
+    threads: Threads = None,
+) -> None:
+    """Run a library on the given inputs, and summarize its outputs."""
+    module = ts.load_module(library, threads=threads)
+    function = module[module.entry_name]
+    if output is not None:
+        if output.suffix == ".npy" and len(function.outputs) != 1:
+            raise ArgumentError(
+                f"{len(function.outputs)} outputs do not fit in a .npy file", hint="use .npz"
+            )
+        if output.exists() and output.samefile(library):
+            raise ArgumentError(f"the output {output} would replace the library")
+        require_writable(output)
+    results = module.run(read_inputs(inputs, function.inputs))
+    if output is not None:
+        _save(results, output)
+    for name, array in results.items():
+        print(printable(f"{name}: {array.dtype}{list(array.shape)}"))
+        for line in _summary(array):
+            print(f"  {line}")
+
+
+def _save(results: Mapping[str, NDArray[Any]], path: Path) -> None:
+    with replacing(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, next(iter(results.values())))
+            return
+        # `np.savez` takes names as keywords, so it cannot save an output called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in results.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+
+
+def _summary(array: NDArray[Any]) -> list[str]:
+    if array.size <= 2 * _SHOWN:
+        return [str(array.tolist()) if array.dtype.kind in "biu" else str(array).replace("\n", "")]
+    values = array.astype(np.float64).reshape(-1)
+    with np.errstate(all="ignore"):
+        lines = [f"min {values.min():.6g}, mean {values.mean():.6g}, max {values.max():.6g}"]
+    if array.size == max(array.shape):
+        largest = np.argsort(-values, kind="stable")[:_SHOWN]
+        lines.append("largest: " + ", ".join(f"[{at}] {values[at]:.6g}" for at in largest))
+    return lines

@@ -1,0 +1,1 @@
+"""What `tensorsmith demo` compiles and runs."""
