@@ -10,6 +10,7 @@ from tensorsmith.ir.build import Operand, const
 from tensorsmith.ir.expr import Expr
 from tensorsmith.lang import reducers
 from tensorsmith.lang.define import compute, placeholder, reduce_axis, var
+from tensorsmith.lang.loops import Loops
 from tensorsmith.lang.reducers import comm_reducer
 from tensorsmith.lang.schedule import Schedule, create_schedule
 from tensorsmith.lang.stage import Stage
@@ -17,6 +18,7 @@ from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.auto import auto_schedule
 
 __all__ = [
+    "Loops",
     "Schedule",
     "Stage",
     "Tensor",

@@ -27,6 +27,7 @@ from tensorsmith.ir.stmt import (
     Stmt,
     Store,
     View,
+    While,
 )
 from tensorsmith.ir.traverse import captures, operands
 
@@ -115,6 +116,10 @@ class FunctionPrinter:
                 self._launch(stmt, expr(stmt.extent))
             case For(var, extent, body):
                 self._loop(var, "0", expr(extent, 2), body)
+            case While(condition, body):
+                with out.braces("for (;;)"):
+                    out.add(f"if (!({expr(condition)})) break;")
+                    self._statements(body)
             case If(condition, then, otherwise):
                 with out.braces(f"if ({expr(condition)})"):
                     self._statements(then)

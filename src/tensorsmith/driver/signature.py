@@ -1,4 +1,4 @@
-"""The prologue of an entry: it reads the open sizes off the arguments and checks that they agree."""
+"""The prologue of an entry: it reads open sizes off the arguments and checks that they agree."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Types, expressions, symbolic sizes and loop nests, with their printer, verifier and simplifier."""
+"""Types, expressions, symbolic sizes and loop nests, with printer, verifier and simplifier."""

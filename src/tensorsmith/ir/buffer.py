@@ -9,7 +9,7 @@ from typing import Literal
 from tensorsmith.ir.dtype import DType
 from tensorsmith.ir.expr import Dim
 
-# "local" is private to a thread and meant for registers; "shared" belongs to a block of GPU threads.
+# "local" is private to a thread and meant for registers; "shared" to a block of GPU threads.
 Scope = Literal["global", "shared", "local"]
 
 

@@ -41,6 +41,7 @@ from tensorsmith.ir.stmt import (
     Stmt,
     Store,
     View,
+    While,
 )
 from tensorsmith.ir.traverse import walk
 
@@ -146,6 +147,9 @@ class Printer:
             case For(var, extent, body, kind):
                 loop = "range" if kind == "serial" else kind
                 yield f"for {self.name(var)} in {loop}({self.expr(extent)}):"
+                yield from self.indented(body)
+            case While(condition, body):
+                yield f"while {self.expr(condition)}:"
                 yield from self.indented(body)
             case If(condition, then, otherwise):
                 yield f"if {self.expr(condition)}:"

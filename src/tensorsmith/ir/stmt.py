@@ -17,6 +17,9 @@ class Block:
     statements: tuple[Stmt, ...] = ()
 
 
+NOTHING = Block()
+
+
 @dataclass(frozen=True, eq=False)
 class For:
     """Runs `body` for `var` from 0 up to `extent`. An extent below 1 runs nothing."""
@@ -28,10 +31,16 @@ class For:
 
 
 @dataclass(frozen=True, eq=False)
+class While:
+    condition: Expr
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False)
 class If:
     condition: Expr
     then: Stmt
-    otherwise: Stmt = Block()
+    otherwise: Stmt = NOTHING
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +110,8 @@ class Output:
 
 
 Stmt: TypeAlias = (
-    Block | For | If | Let | Store | Prefetch | Allocate | View | Check | Invoke | Output
+    Block | For | While | If | Let | Store | Prefetch | Allocate | View | Check | Invoke | Output
 )
-
-NOTHING = Block()
 
 
 def block(*statements: Stmt) -> Stmt:

@@ -20,6 +20,7 @@ from tensorsmith.ir.stmt import (
     Stmt,
     Store,
     View,
+    While,
     block,
 )
 
@@ -83,7 +84,7 @@ def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
     match stmt:
         case Block(statements):
             return statements
-        case For(body=body) | Allocate(body=body):
+        case For(body=body) | While(body=body) | Allocate(body=body):
             return (body,)
         case If(_, then, otherwise):
             return then, otherwise
@@ -94,7 +95,7 @@ def map_bodies(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     match stmt:
         case Block(statements):
             return block(*map(function, statements))
-        case For() | Allocate():
+        case For() | While() | Allocate():
             return replace(stmt, body=function(stmt.body))
         case If(condition, then, otherwise):
             return If(condition, function(then), function(otherwise))
@@ -110,6 +111,8 @@ def map_operands(stmt: Stmt, function: ExprMap) -> Stmt:
             return Prefetch(buffer, tuple(map(function, indices)))
         case For():
             return replace(stmt, extent=function(stmt.extent))
+        case While(condition, body):
+            return While(function(condition), body)
         case If(condition, then, otherwise):
             return If(function(condition), then, otherwise)
         case Let(var, value):

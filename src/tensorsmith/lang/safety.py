@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 
 from tensorsmith.errors import BoundsError
 from tensorsmith.ir.bounds import Span, is_affine, span_of
-from tensorsmith.ir.build import all_of, any_of, as_index, logical_not
+from tensorsmith.ir.build import all_of, any_of, as_index, logical_not, select, zero
 from tensorsmith.ir.expr import TRUE, Axis, Binary, Checked, Dim, Expr, Load, Select
 from tensorsmith.ir.semantics import DIVISIONS
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.stmt import Check, fill, verbatim
-from tensorsmith.ir.traverse import map_children
+from tensorsmith.ir.traverse import map_children, rewriter
 from tensorsmith.lang.tensor import ComputeOp
 
 
@@ -94,8 +94,7 @@ class Protector:
             holds, fails = map(self._where, self._simplify.branches(expr.condition))
             return Select(self(expr.condition), holds(expr.then), fails(expr.otherwise))
         if isinstance(expr, Load):
-            sizes = enumerate(expr.buffer.shape)
-            return Load(expr.buffer, tuple(self._index(expr, at, size) for at, size in sizes))
+            return Load(expr.buffer, tuple(self._index(expr, at) for at in range(expr.buffer.ndim)))
         match expr := map_children(expr, self):
             case Binary(op, dividend, divisor) if op in DIVISIONS and expr.dtype.is_integer:
                 if not self._simplify.proves(divisor != 0):
@@ -107,11 +106,45 @@ class Protector:
     def _where(self, simplify: Simplifier) -> Protector:
         return self if simplify is self._simplify else Protector(simplify, self._covered)
 
-    def _index(self, load: Load, at: int, size: Dim) -> Expr:
+    def _index(self, load: Load, at: int) -> Expr:
         index = self(load.indices[at])
         if (load, at) in self._covered:
             return index
-        test = self._simplify(Binary("&", index >= 0, index < size))
-        if test is TRUE:
-            return index
-        return Checked(index, test, "IndexError", _describe(load, at), (index, as_index(size)))
+        return _if_inside(index, load, at, index, self._simplify)
+
+
+def _inside(index: Expr, size: Dim, simplify: Simplifier) -> Expr:
+    return simplify(Binary("&", index >= 0, index < size))
+
+
+def _if_inside(value: Expr, load: Load, at: int, index: Expr, simplify: Simplifier) -> Expr:
+    size = as_index(load.buffer.shape[at])
+    if (test := _inside(index, size, simplify)) is TRUE:
+        return value
+    return Checked(value, test, "IndexError", _describe(load, at), (index, size))
+
+
+def checked_like(value: Expr, load: Load, simplify: Simplifier) -> Expr:
+    """`value`, failing wherever `load` would be out of range."""
+    for at, index in enumerate(load.indices):
+        value = _if_inside(value, load, at, index, simplify)
+    return value
+
+
+def never_failing(expr: Expr, simplify: Simplifier) -> Expr:
+    """`expr` wherever it can be evaluated, and some harmless value elsewhere."""
+
+    def rule(expr: Expr) -> Expr:
+        match expr:
+            case Checked(value):
+                return value
+            case Load(buffer, indices):
+                tests = (
+                    _inside(i, n, simplify) for i, n in zip(indices, buffer.shape, strict=True)
+                )
+                return select(all_of(*tests), expr, zero(expr.dtype))
+            case Binary(op, dividend, divisor) if op in DIVISIONS and expr.dtype.is_integer:
+                return Binary(op, dividend, select(simplify(divisor != 0), divisor, 1))
+        return expr
+
+    return rewriter(rule)(expr)

@@ -9,8 +9,9 @@ from typing import Any
 from tensorsmith.errors import ArgumentTypeError, ScheduleError
 from tensorsmith.ir.buffer import Scope
 from tensorsmith.ir.expr import Axis, Expr, Load
-from tensorsmith.ir.traverse import rewriter
+from tensorsmith.ir.traverse import free_variables, rewriter
 from tensorsmith.lang.define import compute_op, new_axis
+from tensorsmith.lang.factoring import merging, partial_results
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Operation, Tensor, operations, post_order
 from tensorsmith.lang.transform import rebind
@@ -85,6 +86,41 @@ class Schedule:
         stage.op = replace(stage.op, body=tuple(cache[stage.op.axis] for cache in op.outputs))
         stage.leaves = list(stage.op.axis)
         return op.outputs if several else op.outputs[stage.op.outputs.index(tensor)]
+
+    def rfactor(self, tensor: Tensor | Sequence[Tensor], axis: Axis, factor_axis: int = 0) -> Any:
+        """Add a tensor of partial results, one for each step of the reduction loop `axis`.
+
+        That loop becomes axis `factor_axis` of the new tensor, where it can be parallel or
+        vectorized. The stage of `tensor` is left with one reduction axis, which merges them.
+        """
+        stage = self[tensor[0] if isinstance(tensor, Sequence) else tensor]
+        op, rank = stage.op, self._require_factorable(stage, axis, factor_axis)
+        position = factor_axis % rank
+        partial = partial_results(stage, axis, position)
+        self._insert(partial, "global", self.stages.index(stage))
+        stage.op = replace(op, body=merging(op, partial, position))
+        stage.leaves = [leaf for leaf in stage.leaves if not leaf.is_reduction]
+        stage.leaves += stage.op.reduce_axis
+        stage.relations = [r for r in stage.relations if not r.inner.is_reduction]
+        stage.kinds = {leaf: kind for leaf, kind in stage.kinds.items() if not leaf.is_reduction}
+        return partial.outputs if len(partial.outputs) > 1 else partial.outputs[0]
+
+    def _require_factorable(self, stage: Stage, axis: Axis, factor_axis: int) -> int:
+        """Gives the rank of the partial results."""
+        stage._place(axis, "factor")
+        rank = len(stage.op.axis) + 1
+        if not axis.is_reduction:
+            raise stage._refuse("factor", f"{axis.name} is not a reduction axis")
+        if not isinstance(factor_axis, int) or not -rank <= factor_axis < rank:
+            raise stage._refuse("factor", f"the partial results have no axis {factor_axis!r}")
+        if stage.prefetches or any(self.computed_at(stage, leaf) for leaf in stage.leaves):
+            raise stage._refuse("factor", "its loops already hold other work", "use rfactor first")
+        ends = [end for k in stage.op.reduce_axis for end in (k.first, k.extent)]
+        moving = [var for var in free_variables(ends) if var in set(stage.op.reduce_axis)]
+        for other in moving + free_variables([axis.extent]):
+            if isinstance(other, Axis):
+                raise stage._refuse("factor", f"the range to reduce over depends on {other.name}")
+        return rank
 
     def _require_unscheduled(self, stage: Stage, action: str) -> None:
         stage._require_compute(action)

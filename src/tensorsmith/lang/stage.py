@@ -256,7 +256,7 @@ class Stage:
         self.kinds[axis] = kind
 
     def _replace(self, at: int, count: int, new: list[Axis]) -> None:
-        """Swap loops for others. What ran in the innermost old one runs in the innermost new one."""
+        """Swap loops for others. What ran in the last old one runs in the last new one."""
         old = self.leaves[at + count - 1]
         for stage in self.schedule.computed_at(self, old):
             stage.site = self, new[-1]

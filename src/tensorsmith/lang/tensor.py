@@ -19,6 +19,17 @@ from tensorsmith.ir.traverse import captures, loads
 T = TypeVar("T")
 
 
+def element_of(buffer: Buffer, index: Any) -> Load:
+    """What `buffer[index]` means."""
+    indices = index if isinstance(index, tuple | list) else (index,)
+    if len(indices) != buffer.ndim:
+        raise ShapeError(
+            f"{buffer.name} has shape {format_shape(buffer.shape)} and needs "
+            f"{buffer.ndim} indices, got {len(indices)}"
+        )
+    return Load(buffer, tuple(map(as_index, indices)))
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor(Buffer):
     """The result of an operation. Indexing it gives the expression for one element."""
@@ -26,15 +37,10 @@ class Tensor(Buffer):
     op: Operation = field(kw_only=True)
 
     def __getitem__(self, index: Any) -> Expr:
-        return self(*index) if isinstance(index, tuple) else self(index)
+        return element_of(self, index)
 
     def __call__(self, *indices: Any) -> Expr:
-        if len(indices) != self.ndim:
-            raise ShapeError(
-                f"{self.name} has shape {format_shape(self.shape)} and needs "
-                f"{self.ndim} indices, got {len(indices)}"
-            )
-        return Load(self, tuple(map(as_index, indices)))
+        return element_of(self, indices)
 
     def __iter__(self) -> Iterator[Expr]:
         raise ArgumentTypeError(f"cannot iterate over the tensor {self.name}")

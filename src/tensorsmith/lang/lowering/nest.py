@@ -81,7 +81,8 @@ class _Nest:
     def _stage(self, stage: Stage, region: Region, scope: _Scope) -> Stmt:
         op = self._placement.ops[stage]
         if isinstance(op, LoopOp):
-            return swap_buffers(op.body, {t: kept.buffer for t, kept in scope.storage.items()})
+            swaps = {tensor: kept.buffer for tensor, kept in scope.storage.items()}
+            return swap_buffers(scope.locate(op.body), swaps)
         domain = domain_over(stage, region, scope.simplify)
         if op.reduction is None:
             return self._loops(stage.leaves, domain, scope, self._store)

@@ -113,6 +113,8 @@ class _Widener:
             case If(condition, then) if (everywhere := self._everywhere(condition)) is not FALSE:
                 self._require_scalars(*(e for s in walk_stmt(stmt) for e in operands(s)))
                 return If(everywhere, self.stmt(then), For(self._lane, as_index(self._lanes), stmt))
+            case Let(_, value) if not self._varies(value):
+                return stmt
             case Let(var, value):
                 widened = self.expr(value)
                 self._vectors[var] = Var(var.name, widened.dtype)
@@ -163,7 +165,7 @@ class _Widener:
         return not isinstance(expr, Checked)
 
     def _everywhere(self, condition: Expr) -> Expr:
-        """A test that `condition` holds in all lanes. A linear one does if it holds at both ends."""
+        """A test that `condition` holds in all lanes. A linear one is tested at both ends."""
         for part in conjuncts(condition):
             ordering = isinstance(part, Compare) and part.op in ("<", "<=")
             linear = ordering and all(self._ramp(side) is not None for side in part.children)

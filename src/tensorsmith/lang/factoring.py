@@ -1,0 +1,61 @@
+"""Factors a reduction into partial results and a second reduction that merges them."""
+
+from __future__ import annotations
+
+from tensorsmith.ir.build import all_of, as_index, select
+from tensorsmith.ir.expr import Axis, Expr, Reduce, Var
+from tensorsmith.ir.simplify import simplify
+from tensorsmith.ir.traverse import substituter
+from tensorsmith.lang.define import compute_op, new_axis
+from tensorsmith.lang.stage import Split, Stage
+from tensorsmith.lang.tensor import ComputeOp
+from tensorsmith.lang.transform import rebind
+
+
+def partial_results(stage: Stage, factored: Axis, position: int) -> ComputeOp:
+    """The reduction of `stage` over all its loops but `factored`, which becomes an output axis."""
+    reduction: Reduce = stage.op.reduction
+    loops = [leaf for leaf in stage.leaves if leaf.is_reduction]
+    steps = {loop: new_axis(loop.name, loop.extent, is_reduction=True) for loop in loops}
+    steps[factored] = new_axis(factored.name, factored.extent)
+    values, inside = _positions(stage, steps)
+    sources = tuple(
+        select(inside, source, identity)
+        for source, identity in zip(
+            map(substituter(values), reduction.sources), reduction.reducer.identities, strict=True
+        )
+    )
+    remaining = tuple(steps[loop] for loop in loops if loop is not factored)
+    body = [Reduce(reduction.reducer, sources, remaining, at) for at in range(len(sources))]
+    axes = [new_axis(axis.name, axis.extent) for axis in stage.op.axis]
+    moved = rebind(body, dict(zip(stage.op.axis, axes, strict=True)))
+    axes.insert(position, steps[factored])
+    return compute_op(f"{stage.op.name}.rf", tuple(axes), moved)
+
+
+def merging(op: ComputeOp, partial: ComputeOp, position: int) -> tuple[Expr, ...]:
+    """The body that gives the values of `op` from its `partial` results."""
+    factored = partial.axis[position]
+    part = new_axis(f"{factored.name}.v", factored.extent, is_reduction=True)
+    index = (*op.axis[:position], part, *op.axis[position:])
+    sources = tuple(tensor[index] for tensor in partial.outputs)
+    return tuple(
+        Reduce(r.reducer, sources, (part,), r.position) for r in op.body if isinstance(r, Reduce)
+    )
+
+
+def _positions(stage: Stage, steps: dict[Axis, Axis]) -> tuple[dict[Var, Expr], Expr]:
+    """The reduction's own axes in terms of its loops, and where those stay inside their tails."""
+    values = dict[Axis, Expr](steps)
+    inside: list[Expr] = []
+    for relation in reversed(stage.relations):
+        if isinstance(relation, Split):
+            if relation.whole.is_reduction:
+                whole = values[relation.outer] * relation.inner.extent + values[relation.inner]
+                values[relation.whole] = whole
+                inside.append(whole < relation.whole.extent)
+        elif relation.fused.is_reduction:
+            fused, size = values[relation.fused], as_index(relation.inner.extent)
+            values[relation.outer], values[relation.inner] = fused // size, fused % size
+    positions = {axis: simplify(axis.first + values[axis]) for axis in stage.op.reduce_axis}
+    return positions, simplify(all_of(*inside))

@@ -1,0 +1,313 @@
+"""The builder of explicit loops, for work that is sequential by nature.
+
+Reading memory that the loops write takes a snapshot there and then. So such a read means what it
+means in Python, and no fact that the simplifier learns is ever outdated by a store.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, get_args
+
+from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.build import (
+    Operand,
+    as_condition,
+    as_expr,
+    as_index,
+    cast,
+    logical_not,
+    zero,
+)
+from tensorsmith.ir.dtype import BOOL, as_dtype
+from tensorsmith.ir.expr import ZERO, Axis, Expr, Failure, Load, Var
+from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.stmt import (
+    NOTHING,
+    Allocate,
+    Check,
+    For,
+    If,
+    Let,
+    LoopKind,
+    Stmt,
+    Store,
+    While,
+    block,
+    verbatim,
+)
+from tensorsmith.ir.traverse import free_variables, walk_stmt
+from tensorsmith.lang.define import as_shape
+from tensorsmith.lang.safety import Protector, checked_like, never_failing
+from tensorsmith.lang.tensor import LoopOp, Tensor, element_of
+
+
+@dataclass(eq=False)
+class _Block:
+    """A block that is being written. An `Allocate` in it stands for all that follows it."""
+
+    simplify: Simplifier
+    statements: list[Stmt] = field(default_factory=list)
+    is_open: bool = True
+
+    def close(self) -> Stmt:
+        self.is_open = False
+        rest: list[Stmt] = []
+        for stmt in reversed(self.statements):
+            rest = [replace(stmt, body=block(*rest))] if _is_pending(stmt) else [stmt, *rest]
+        return block(*rest)
+
+
+def _is_pending(stmt: Stmt) -> bool:
+    return isinstance(stmt, Allocate) and stmt.body is NOTHING
+
+
+class Loops:
+    """Defines tensors by statements. Every index and divisor is proved harmless or is checked.
+
+    b = Loops("running_sum")
+    out, total = b.output(x.shape, x.dtype), b.scalar(0, x.dtype)
+    with b.range(x.shape[0]) as i:
+        total.value += x[i]
+        out[i] = total.value
+    y = b.finish()
+    """
+
+    def __init__(self, name: str = "loops") -> None:
+        self._op = LoopOp(name, NOTHING)
+        self._blocks = [_Block(Simplifier())]
+        self._homes: dict[Var | Buffer, _Block] = {}
+
+    def output(self, shape: Any, dtype: Any = "float32", name: str | None = None) -> Array:
+        """A result. Elements that are never written have no defined value."""
+        op, sizes = self._op, as_shape(shape)
+        if any(var in self._homes for var in free_variables(sizes)):
+            raise ArgumentError(f"the shape of an output of {op.name} depends on its own loops")
+        default = f"{op.name}.v{len(op.outputs)}" if op.outputs else op.name
+        tensor = Tensor(name or default, as_dtype(dtype).stored, sizes, op=op)
+        op.outputs += (tensor,)
+        self._homes[tensor] = self._blocks[0]
+        return Array(self, tensor)
+
+    def scratch(self, shape: Any, dtype: Any = "float32", name: str = "scratch") -> Array:
+        """Uninitialised memory for the rest of the current block. Its size may come from data."""
+        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        settled = as_shape([self._settled(as_index(size), "size") for size in sizes])
+        for size in settled:
+            self.check(size >= 0, f"{verbatim(name)} would have the negative size {{}}", size)
+        buffer = Buffer(name, as_dtype(dtype).stored, settled)
+        self._define(buffer, Allocate(buffer, NOTHING))
+        return Array(self, buffer)
+
+    def scalar(self, value: Operand, dtype: Any = None, name: str = "value") -> Scalar:
+        """A variable for the rest of the current block. Read and assign its `.value`."""
+        first = as_expr(value) if dtype is None else cast(dtype, value)
+        scalar = Scalar(self.scratch((), first.dtype, name), first.dtype)
+        scalar.value = first
+        return scalar
+
+    def let(self, value: Operand, name: str = "value") -> Expr:
+        """`value`, computed once, here."""
+        return self._bind(self._protect(as_expr(value)), name)
+
+    @contextmanager
+    def range(
+        self, start: Operand, stop: Operand | None = None, *, name: str = "i", kind: Any = "serial"
+    ) -> Iterator[Expr]:
+        """A loop like Python's. Making it "parallel" or "vectorized" is a promise that no
+        iteration touches an element which another one writes."""
+        if kind not in get_args(LoopKind):
+            raise ArgumentError(f"a loop is {', '.join(get_args(LoopKind))}, not {kind!r}")
+        ends = (0, start) if stop is None else (start, stop)
+        first, last = (self._settled(as_index(end), name) for end in ends)
+        extent = self._simplify(last - first)
+        var = Var(name, start=ZERO, stop=extent)
+        with self._block(extent > 0) as inside:
+            self._homes[var] = inside
+            yield var if first is ZERO else first + var
+        loop = For(var, extent, inside.close(), kind)
+        if kind in ("parallel", "vectorized"):
+            _refuse_races(loop)
+        self._add(loop)
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Operand]) -> Iterator[None]:
+        """Repeat as long as `condition()` holds."""
+        if not callable(condition):
+            raise ArgumentTypeError(
+                "while_ tests its condition again and again, so it needs a function",
+                hint="write while_(lambda: ...)",
+            )
+        going = self.scratch((), BOOL, "going")
+        going[()] = condition()
+        with self._block() as inside:
+            yield
+            going[()] = condition()
+        self._add(While(Load(going.buffer, ()), inside.close()))
+
+    @contextmanager
+    def if_(self, condition: Operand) -> Iterator[None]:
+        test = self._protect(as_condition(condition))
+        with self._block(test) as inside:
+            yield
+        self._add(If(test, inside.close()))
+
+    @contextmanager
+    def else_(self) -> Iterator[None]:
+        statements = self._current.statements
+        branch = statements[-1] if statements else None
+        if not isinstance(branch, If) or branch.otherwise is not NOTHING:
+            raise ArgumentError("else_ must come straight after an if_")
+        with self._block(logical_not(branch.condition)) as inside:
+            yield
+        statements[-1] = replace(branch, otherwise=inside.close())
+
+    def check(
+        self, condition: Operand, message: str, *details: Operand, failure: Failure = "ValueError"
+    ) -> None:
+        """Fail the call unless `condition` holds. Each `{}` in `message` is one of `details`."""
+        if failure not in get_args(Failure):
+            raise ArgumentError(f"a failure is one of {', '.join(get_args(Failure))}")
+        if message.count("{}") != len(details):
+            raise ArgumentError(f"the message {message!r} needs one {{}} for each detail")
+        test = self._protect(as_condition(condition))
+        if not self._simplify.proves(test):
+            shown = tuple(self._protect(as_index(detail)) for detail in details)
+            self._add(Check(test, failure, message, shown))
+            self._current.simplify = self._simplify.assuming(test)
+
+    def finish(self) -> Any:
+        """The output as a tensor, or a tuple of them in the order in which they were made."""
+        op, outermost = self._op, self._current
+        if len(self._blocks) > 1:
+            raise ArgumentError(f"{op.name} cannot finish inside a loop or a branch")
+        if not op.outputs:
+            raise ArgumentError(f"{op.name} has no output")
+        op.body = outermost.close()
+        return op.outputs if len(op.outputs) > 1 else op.outputs[0]
+
+    @property
+    def _current(self) -> _Block:
+        if not self._blocks[-1].is_open:
+            raise ArgumentError(f"{self._op.name} is already finished")
+        return self._blocks[-1]
+
+    @property
+    def _simplify(self) -> Simplifier:
+        return self._current.simplify
+
+    @contextmanager
+    def _block(self, *conditions: Expr) -> Iterator[_Block]:
+        self._blocks.append(_Block(self._simplify.assuming(*conditions)))
+        try:
+            yield self._blocks[-1]
+        finally:
+            self._blocks.pop()
+
+    def _add(self, stmt: Stmt) -> None:
+        self._current.statements.append(stmt)
+
+    def _define(self, thing: Var | Buffer, stmt: Stmt) -> None:
+        self._homes[thing] = self._current
+        self._add(stmt)
+
+    def _bind(self, value: Expr, name: str) -> Expr:
+        if not value.reads_memory and value.dtype.kind == "index":
+            return value  # Proofs can look into it, and the C compiler computes it once anyway.
+        var = Var(name, value.dtype)
+        self._define(var, Let(var, value))
+        return var
+
+    def _settled(self, index: Expr, name: str) -> Expr:
+        return self._simplify(self.let(index, name))
+
+    def _require_in_scope(self, *things: Var | Buffer) -> None:
+        for thing in things:
+            if isinstance(thing, Axis):
+                raise ArgumentError(f"{self._op.name} uses the axis {thing.name} of a te.compute")
+            if thing in self._homes and self._homes[thing] not in self._blocks:
+                raise ArgumentError(
+                    f"a value of {thing.name} is used after the loop or branch that made it",
+                    hint="carry it out in a scalar",
+                )
+
+    def _protect(self, expr: Expr) -> Expr:
+        self._require_in_scope(*expr.variables)
+        return Protector(self._simplify)(expr)
+
+    def _read(self, element: Load) -> Expr:
+        # The snapshot is taken even where a condition around its use is false, so only using it
+        # may fail.
+        self._require_in_scope(element.buffer, *element.variables)
+        snapshot = Var(element.buffer.name, element.dtype)
+        self._define(snapshot, Let(snapshot, never_failing(element, self._simplify)))
+        return checked_like(snapshot, element, self._simplify)
+
+    def _write(self, element: Load, value: Operand) -> None:
+        self._require_in_scope(element.buffer)
+        stored = self._protect(cast(element.dtype, value))
+        self._add(Store(element.buffer, self._protect(element).children, stored))
+
+
+class Array:
+    """An output or scratch memory. What is assigned to an element is converted to its type."""
+
+    def __init__(self, loops: Loops, buffer: Buffer) -> None:
+        self._loops = loops
+        self.buffer = buffer
+        self.shape, self.dtype = buffer.shape, buffer.dtype
+
+    def __getitem__(self, index: Any) -> Expr:
+        return self._loops._read(element_of(self.buffer, index))
+
+    def __setitem__(self, index: Any, value: Operand) -> None:
+        self._loops._write(element_of(self.buffer, index), value)
+
+    def __iter__(self) -> Iterator[Expr]:
+        raise ArgumentTypeError(f"cannot iterate over {self.buffer.name}")
+
+    def fill(self, value: Operand | None = None) -> None:
+        """Set every element to `value`, by default zero."""
+        self._fill((), zero(self.dtype) if value is None else value)
+
+    def _fill(self, index: tuple[Expr, ...], value: Operand) -> None:
+        if len(index) == len(self.shape):
+            self[index] = value
+            return
+        kind = "vectorized" if len(index) == len(self.shape) - 1 else "serial"
+        with self._loops.range(self.shape[len(index)], kind=kind) as at:
+            self._fill((*index, at), value)
+
+
+class Scalar:
+    """A variable of explicit loops."""
+
+    def __init__(self, cell: Array, dtype: Any) -> None:
+        self._cell = cell
+        self.dtype = dtype
+
+    @property
+    def value(self) -> Expr:
+        return cast(self.dtype, self._cell[()])
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        self._cell[()] = value
+
+
+def _refuse_races(loop: For) -> None:
+    """Catch the plain case: all iterations write the same elements of memory that they share."""
+    statements = list(walk_stmt(loop))
+    private = {s.buffer for s in statements if isinstance(s, Allocate)}
+    varying = {loop.var} | {s.var for s in statements if isinstance(s, Let)}
+    for stmt in statements:
+        shared = isinstance(stmt, Store) and stmt.buffer not in private
+        if isinstance(stmt, Store) and shared and varying.isdisjoint(free_variables(stmt.indices)):
+            raise ArgumentError(
+                f"all iterations of the {loop.kind} loop {loop.var.name} write the same "
+                f"elements of {stmt.buffer.name}",
+                hint="make it inside the loop, or index it by the loop's variable",
+            )
