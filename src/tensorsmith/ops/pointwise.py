@@ -1,26 +1,27 @@
-"""Operators on single elements. Their operands broadcast, and may be Python numbers."""
+"""Arithmetic on single elements. Operands broadcast, and may be Python numbers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tensorsmith.ir import build
+from tensorsmith.ir.dtype import FLOAT64, INT64, promote
 from tensorsmith.ir.expr import Expr
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
-from tensorsmith.ops.operator import operator
-from tensorsmith.ops.validate import common_dtype, require_float
+from tensorsmith.ops.operator import Operator, operator
+from tensorsmith.ops.precision import real_function, working_dtype
+from tensorsmith.ops.validate import common_dtype
+
+# Beyond an exponent of this many bits, only the powers of -1, 0 and 1 fit in an integer.
+_EXPONENT_BITS = 6
 
 
 def _arithmetic(name: str, function: Callable[..., Any], *operands: Tensor | float) -> Tensor:
     common_dtype(*operands)
     return elementwise(name, function, *operands)
-
-
-def _real(name: str, function: Callable[[Expr], Expr], x: Tensor) -> Tensor:
-    require_float(x)
-    return elementwise(name, function, x)
 
 
 @operator
@@ -48,6 +49,70 @@ def divide(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 
 @operator
+def floor_divide(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """`a // b`, which rounds down as in Python."""
+    if common_dtype(a, b).is_float:
+        return real_function("floor_divide", _floored_quotient, a, b)
+    return elementwise("floor_divide", lambda x, y: x // y, a, b)
+
+
+def _floored_quotient(x: Expr, y: Expr) -> Expr:
+    # `floor(x / y)` is one too large where the quotient rounds up to an integer, as 1 / 0.1 does.
+    rest = build.binary("%", x, y)
+    whole = build.call("round", (x - rest) / y)
+    lowered = build.select((rest != 0) & ((rest < 0) ^ (y < 0)), whole - 1, whole)
+    return build.select(y == 0, x / y, lowered)
+
+
+@operator
+def remainder(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """`a % b` with the sign of `b`, as in Python."""
+    return _arithmetic("remainder", lambda x, y: x % y, a, b)
+
+
+@operator
+def fmod(a: Tensor | float, b: Tensor | float) -> Tensor:
+    """`a % b` with the sign of `a`, as in C."""
+    return _arithmetic("fmod", partial(build.binary, "%"), a, b)
+
+
+@operator
+def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
+    """`base ** exponent`, in the type of `base` if that is a tensor. The two types may differ."""
+    dtype = common_dtype(base if isinstance(base, Tensor) else exponent)
+    exponent_is_real = (
+        exponent.dtype.is_float
+        if isinstance(exponent, Tensor)
+        else not float(exponent).is_integer()
+    )
+    if not dtype.is_float and not exponent_is_real:
+        return elementwise(
+            "power", lambda x, n: _integer_power(build.cast(dtype, x), n), base, exponent
+        )
+    working = working_dtype(dtype) if dtype.is_float else FLOAT64
+    if isinstance(exponent, Tensor):
+        working = promote(working, exponent.dtype)
+
+    def element(x: Any, y: Any) -> Expr:
+        return build.cast(dtype, build.cast(working, x) ** build.cast(working, y))
+
+    return elementwise("power", element, base, exponent)
+
+
+def _integer_power(x: Expr, exponent: Expr | float) -> Expr:
+    """Exact, by squaring. A negative power rounds toward zero."""
+    n = build.cast(INT64, exponent)
+    one, odd = build.const(1, x.dtype), n & 1
+    bits = build.select((n >> _EXPONENT_BITS) == 0, n, (1 << _EXPONENT_BITS) - 2 + odd)
+    result: Expr = one
+    square = x
+    for bit in range(_EXPONENT_BITS):
+        result = result * build.select((bits >> bit) & 1, square, one)
+        square = square * square
+    return build.select((n >= 0) | (abs(x) == 1), result, 0)
+
+
+@operator
 def maximum(a: Tensor | float, b: Tensor | float) -> Tensor:
     """The larger of `a` and `b`, or NaN if either is."""
     return _arithmetic("maximum", build.maximum, a, b)
@@ -60,9 +125,40 @@ def minimum(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 
 @operator
+def clip(
+    x: Tensor, low: Tensor | float | None = None, high: Tensor | float | None = None
+) -> Tensor:
+    """`min(max(x, low), high)`. Either bound may be None."""
+
+    def element(value: Expr, least: Any, most: Any) -> Expr:
+        value = value if least is None else build.maximum(value, least)
+        return value if most is None else build.minimum(value, most)
+
+    common_dtype(x, low, high)
+    return elementwise("clip", element, x, low, high)
+
+
+@operator
 def negative(x: Tensor) -> Tensor:
     """`-x`."""
     return elementwise("negative", lambda v: -v, x)
+
+
+@operator
+def absolute(x: Tensor) -> Tensor:
+    """`|x|`."""
+    return elementwise("absolute", abs, x)
+
+
+@operator
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1. NaN stays NaN."""
+    if x.dtype.is_float:
+        return real_function(
+            "sign", lambda v: build.select(v > 0, 1, build.select(v < 0, -1, v)), x
+        )
+    lowest = max(x.dtype.limits[0], -1)
+    return elementwise("sign", lambda v: build.minimum(build.maximum(v, lowest), v != 0), x)
 
 
 @operator
@@ -72,27 +168,66 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
 
 
 @operator
-def sqrt(x: Tensor) -> Tensor:
-    """The square root."""
-    return _real("sqrt", lambda v: build.call("sqrt", v), x)
+def bitcast(x: Tensor, dtype: Any) -> Tensor:
+    """The bits of `x`, read as another `dtype` of the same width."""
+    return elementwise("bitcast", partial(build.reinterpret, dtype), x)
 
 
 @operator
-def exp(x: Tensor) -> Tensor:
-    """`e` to the power of `x`."""
-    return _real("exp", lambda v: build.call("exp", v), x)
+def reciprocal(x: Tensor) -> Tensor:
+    """`1 / x`."""
+    return real_function("reciprocal", lambda v: 1 / v, x)
 
 
 @operator
-def tanh(x: Tensor) -> Tensor:
-    """The hyperbolic tangent."""
-    return _real("tanh", lambda v: build.call("tanh", v), x)
+def rsqrt(x: Tensor) -> Tensor:
+    """`1 / sqrt(x)`."""
+    return real_function("rsqrt", lambda v: 1 / build.call("sqrt", v), x)
+
+
+@operator
+def atan2(y: Tensor | float, x: Tensor | float) -> Tensor:
+    """The angle of the point `(x, y)`."""
+    return real_function("atan2", partial(build.call, "atan2"), y, x)
+
+
+def _intrinsic(name: str, meaning: str) -> Operator:
+    def function(x: Tensor) -> Tensor:
+        return real_function(name, partial(build.call, name), x)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = meaning
+    return operator(function)
+
+
+sqrt = _intrinsic("sqrt", "The square root.")
+exp = _intrinsic("exp", "`e` to the power of `x`.")
+expm1 = _intrinsic("expm1", "`exp(x) - 1`, accurate near zero.")
+log = _intrinsic("log", "The natural logarithm.")
+log1p = _intrinsic("log1p", "`log(1 + x)`, accurate near zero.")
+erf = _intrinsic("erf", "The error function.")
+sin = _intrinsic("sin", "The sine.")
+cos = _intrinsic("cos", "The cosine.")
+tan = _intrinsic("tan", "The tangent.")
+asin = _intrinsic("asin", "The inverse sine.")
+acos = _intrinsic("acos", "The inverse cosine.")
+atan = _intrinsic("atan", "The inverse tangent.")
+sinh = _intrinsic("sinh", "The hyperbolic sine.")
+cosh = _intrinsic("cosh", "The hyperbolic cosine.")
+tanh = _intrinsic("tanh", "The hyperbolic tangent.")
+asinh = _intrinsic("asinh", "The inverse hyperbolic sine.")
+acosh = _intrinsic("acosh", "The inverse hyperbolic cosine.")
+atanh = _intrinsic("atanh", "The inverse hyperbolic tangent.")
+floor = _intrinsic("floor", "The nearest whole number that is not above `x`.")
+ceil = _intrinsic("ceil", "The nearest whole number that is not below `x`.")
+trunc = _intrinsic("trunc", "The nearest whole number that is no further from zero than `x`.")
+round = _intrinsic("round", "The nearest whole number. Halves go to the even one.")  # noqa: A001
 
 
 @operator
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return _real("sigmoid", lambda v: 1 / (1 + build.call("exp", -v)), x)
+    return real_function("sigmoid", lambda v: 1 / (1 + build.call("exp", -v)), x)
 
 
 @operator

@@ -1,4 +1,4 @@
-"""ONNX's elementwise operators, reductions and products."""
+"""ONNX's elementwise operators: arithmetic, logic, casts and activations."""
 
 from __future__ import annotations
 
@@ -7,34 +7,82 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith import ops
+from tensorsmith.errors import ModelError
 from tensorsmith.frontends.onnx.node import CONVERTERS, Node, converts
 from tensorsmith.frontends.onnx.reader import element_type
+from tensorsmith.graph.graph import Value
+from tensorsmith.ops import activations, logic, pointwise
 from tensorsmith.ops.operator import Operator
-from tensorsmith.ops.validate import require_rank
+from tensorsmith.ops.precision import working_dtype
 
-_UNARY = {
-    "Exp": ops.exp,
-    "Neg": ops.negative,
-    "Relu": ops.relu,
-    "Sigmoid": ops.sigmoid,
-    "Sqrt": ops.sqrt,
-    "Tanh": ops.tanh,
+# These take the node's inputs in order, and no attribute.
+_DIRECT = {
+    1: {
+        "Abs": pointwise.absolute,
+        "Acos": pointwise.acos,
+        "Acosh": pointwise.acosh,
+        "Asin": pointwise.asin,
+        "Asinh": pointwise.asinh,
+        "Atan": pointwise.atan,
+        "Atanh": pointwise.atanh,
+        "BitwiseNot": logic.invert,
+        "Ceil": pointwise.ceil,
+        "Cos": pointwise.cos,
+        "Cosh": pointwise.cosh,
+        "Exp": pointwise.exp,
+        "Expm1": pointwise.expm1,
+        "Floor": pointwise.floor,
+        "HardSwish": activations.hard_swish,
+        "IsNaN": logic.is_nan,
+        "Log": pointwise.log,
+        "Log1p": pointwise.log1p,
+        "Mish": activations.mish,
+        "Neg": pointwise.negative,
+        "Not": logic.invert,
+        "Reciprocal": pointwise.reciprocal,
+        "Relu": activations.relu,
+        "Round": pointwise.round,
+        "Sigmoid": activations.sigmoid,
+        "Sign": pointwise.sign,
+        "Sin": pointwise.sin,
+        "Sinh": pointwise.sinh,
+        "Softplus": activations.softplus,
+        "Softsign": activations.softsign,
+        "Sqrt": pointwise.sqrt,
+        "Tan": pointwise.tan,
+        "Tanh": pointwise.tanh,
+    },
+    2: {
+        "Add": pointwise.add,
+        "And": logic.bitwise_and,
+        "BitwiseAnd": logic.bitwise_and,
+        "BitwiseOr": logic.bitwise_or,
+        "BitwiseXor": logic.bitwise_xor,
+        "Div": pointwise.divide,
+        "Equal": logic.equal,
+        "Greater": logic.greater,
+        "GreaterOrEqual": logic.greater_equal,
+        "Less": logic.less,
+        "LessOrEqual": logic.less_equal,
+        "Mul": pointwise.multiply,
+        "Or": logic.bitwise_or,
+        "PRelu": activations.leaky_relu,
+        "Sub": pointwise.subtract,
+        "Xor": logic.bitwise_xor,
+    },
+    3: {"Where": logic.where},
 }
-_BINARY = {
-    "Add": ops.add,
-    "Div": ops.divide,
-    "MatMul": ops.matmul,
-    "Mul": ops.multiply,
-    "Sub": ops.subtract,
-}
-_VARIADIC = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
-# Each with the opset in which its axes became an input.
-_REDUCTIONS = {
-    "ReduceMax": (ops.max, 18),
-    "ReduceMean": (ops.mean, 18),
-    "ReduceMin": (ops.min, 18),
-    "ReduceSum": (ops.sum, 13),
+# These take one input, then attributes in the order given here, each with its default.
+_WITH_ATTRIBUTES: dict[str, tuple[Operator, dict[str, Any]]] = {
+    "Elu": (activations.elu, {"alpha": 1.0}),
+    "Gelu": (activations.gelu, {"approximate": "none"}),
+    "HardSigmoid": (activations.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "IsInf": (logic.is_inf, {"detect_negative": 1, "detect_positive": 1}),
+    "LeakyRelu": (activations.leaky_relu, {"alpha": 0.01}),
+    "Selu": (activations.elu, {"alpha": 1.6732632, "gamma": 1.050701}),
+    "Shrink": (activations.shrink, {"lambd": 0.5, "bias": 0.0}),
+    "Swish": (activations.swish, {"alpha": 1.0}),
+    "ThresholdedRelu": (activations.threshold, {"alpha": 1.0}),
 }
 
 
@@ -42,47 +90,96 @@ def _direct(operator: Operator, count: int, node: Node) -> Any:
     return operator(*map(node.input, range(count)))
 
 
-def _variadic(operator: Operator, node: Node) -> Any:
-    return reduce(operator, map(node.input, range(1, len(node.inputs))), node.input(0))
+def _with_attributes(operator: Operator, defaults: dict[str, Any], node: Node) -> Any:
+    return operator(node.input(0), *(node.attribute(*entry) for entry in defaults.items()))
 
 
-def _reduction(operator: Operator, since: int, node: Node) -> Any:
-    axes = node.integers("axes", 1, since)
-    if not axes and node.attribute("noop_with_empty_axes", 0):
-        return node.input(0)
-    return operator(node.input(0), axes or None, keepdims=bool(node.attribute("keepdims", 1)))
+for _count, _table in _DIRECT.items():
+    CONVERTERS.update({name: partial(_direct, one, _count) for name, one in _table.items()})
+CONVERTERS.update({name: partial(_with_attributes, *e) for name, e in _WITH_ATTRIBUTES.items()})
 
 
-CONVERTERS.update({name: partial(_direct, operator, 1) for name, operator in _UNARY.items()})
-CONVERTERS.update({name: partial(_direct, operator, 2) for name, operator in _BINARY.items()})
-CONVERTERS.update({name: partial(_variadic, operator) for name, operator in _VARIADIC.items()})
-CONVERTERS.update({name: partial(_reduction, *entry) for name, entry in _REDUCTIONS.items()})
+def _as_number(value: Value | None, other: Value) -> Any:
+    """A constant that is one number beside `other`, as that number, so that code can specialise."""
+    if value is None or value.data is None or value.data.size != 1 or value.ndim > other.ndim:
+        return value
+    return value.data.item()
+
+
+def _all_inputs(node: Node) -> list[Value]:
+    return [node.input(0), *map(node.input, range(1, len(node.inputs)))]
+
+
+@converts("Max", "Min")
+def _extreme(node: Node) -> Any:
+    operator = pointwise.maximum if node.proto.op_type == "Max" else pointwise.minimum
+    return reduce(operator, _all_inputs(node))
+
+
+@converts("Sum", "Mean")
+def _sum(node: Node) -> Any:
+    terms, dtype = _all_inputs(node), node.input(0).dtype
+    is_mean = node.proto.op_type == "Mean"
+    if working_dtype(dtype) != dtype:
+        terms = [pointwise.cast(term, working_dtype(dtype)) for term in terms]
+    total = reduce(pointwise.add, terms)
+    result = total / len(terms) if is_mean else total
+    return result if result.dtype == dtype else pointwise.cast(result, dtype)
+
+
+@converts("Pow")
+def _pow(node: Node) -> Any:
+    return pointwise.power(node.input(0), _as_number(node.input(1), node.input(0)))
+
+
+@converts("Mod")
+def _mod(node: Node) -> Any:
+    operator = pointwise.fmod if node.attribute("fmod", 0) else pointwise.remainder
+    return operator(node.input(0), node.input(1))
+
+
+@converts("BitShift")
+def _bit_shift(node: Node) -> Any:
+    if (direction := node.attribute("direction")) not in ("LEFT", "RIGHT"):
+        raise ModelError(f"the direction must be LEFT or RIGHT, got {direction!r}")
+    operator = logic.shift_left if direction == "LEFT" else logic.shift_right
+    return operator(node.input(0), node.input(1))
+
+
+@converts("Erf")
+def _erf(node: Node) -> Any:
+    x = node.input(0)
+    if x.dtype.is_float:
+        return pointwise.erf(x)
+    return pointwise.cast(pointwise.erf(pointwise.cast(x, "float64")), x.dtype)
 
 
 @converts("Cast")
 def _cast(node: Node) -> Any:
-    return ops.cast(node.input(0), element_type(node.attribute("to")))
+    return pointwise.cast(node.input(0), element_type(node.attribute("to")))
+
+
+@converts("CastLike")
+def _cast_like(node: Node) -> Any:
+    return pointwise.cast(node.input(0), node.input(1).dtype)
+
+
+@converts("BitCast")
+def _bit_cast(node: Node) -> Any:
+    return pointwise.bitcast(node.input(0), element_type(node.attribute("to")))
 
 
 @converts("Clip")
 def _clip(node: Node) -> Any:
-    x: Any = node.input(0)
+    x = node.input(0)
+    if node.opset >= 11:
+        return pointwise.clip(x, _as_number(node.optional(1), x), _as_number(node.optional(2), x))
     largest = float(np.finfo(np.float32).max)
-    attributes = node.attribute("min", -largest), node.attribute("max", largest)
-    low, high = attributes if node.opset < 11 else (node.optional(1), node.optional(2))
-    x = x if low is None else ops.maximum(x, low)
-    return x if high is None else ops.minimum(x, high)
+    return pointwise.clip(x, node.attribute("min", -largest), node.attribute("max", largest))
 
 
-@converts("Gemm")
-def _gemm(node: Node) -> Any:
-    a, b, c = node.input(0), node.input(1), node.optional(2)
-    require_rank(a, "A", 2)
-    require_rank(b, "B", 2)
-    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    left = ops.transpose(a) if node.attribute("transA", 0) else a
-    product = left @ (ops.transpose(b) if node.attribute("transB", 0) else b)
-    product = product if alpha == 1 else ops.cast(product * alpha, a.dtype)
-    if c is None or beta == 0:
-        return product
-    return product + (c if beta == 1 else ops.cast(c * beta, a.dtype))
+@converts("Celu")
+def _celu(node: Node) -> Any:
+    if (alpha := node.attribute("alpha", 1.0)) == 0:
+        raise ModelError("alpha cannot be 0")
+    return activations.elu(node.input(0), alpha, input_scale=1 / alpha)
