@@ -17,6 +17,11 @@ from tensorsmith.schedules.dataflow import Dataflow, is_unit
 from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any, unroll_reduction
 from tensorsmith.schedules.machine import Machine, volume
 
+# With this many rows to a block, fetching or packing the right operand is a small part of its work.
+_MANY_ROWS = 256
+_PACKING_TASKS = 16
+_FEWEST_PACKED_PANELS = 2
+
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
@@ -73,45 +78,71 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     product = Contraction.of(flow.op(total)) or product
     width = machine.panel_bytes // total.op.outputs[0].dtype.size
     height = 1 if product.row is None else machine.tile_rows(product.row.extent)
+    repack = product.rows > 2 * height and not _reads_panels(flow, total, product, width)
+    depth = volume(total.op.reduce_axis)
+    blocks = _Blocks.choose(product, machine, depth, (height, width), repack=repack)
 
-    tiled = [[] if product.row is None else parts[product.row], parts[product.column]]
-    rows, columns = gather(store, tiled)
+    rows, columns = gather(
+        store, [[] if product.row is None else parts[product.row], parts[product.column]]
+    )
+    batch = [axis for axis in store.leaves if axis is not rows and axis is not columns]
     row_tiles, tile_rows = split_if_any(store, rows, height)
     panels, tile_columns = split_if_any(store, columns, width)
-    batch = [axis for axis in store.op.axis if axis in set(store.leaves)]
-
-    depth, cache = volume(total.op.reduce_axis), machine.processor.l2_bytes
-    right_bytes = depth * volume([product.column]) * product.right.dtype.size
-    repack = product.rows > 2 * height and not _reads_panels(flow, total, product, width)
-    if right_bytes <= cache // 2 and not repack:
-        # The right operand stays in the cache, so the left one and the result pass by once, in order.
-        outer, inner = [*batch, *row_tiles, *panels], []
-    else:
-        # Each panel is read once for a block of rows that stays in the cache.
-        row_bytes = (
-            min(depth, estimate(product.left.buffer.elements) // product.rows + 1)
-            * product.left.dtype.size
-        )
-        blocks = max(product.rows * row_bytes // (2 * cache), 1)
-        tiles = -(-product.rows // (height * blocks))
-        block, inner = (
-            split_if_any(store, row_tiles[0], tiles)
-            if row_tiles and blocks > 1
-            else ([], row_tiles)
-        )
-        outer = [*batch, *block, *panels]
-        if not repack:
-            outer, inner = [*outer, *inner], []
+    column_blocks, panels = _blocked(store, panels, blocks.panels)
+    row_blocks, row_tiles = _blocked(store, row_tiles, blocks.row_tiles)
+    outer, inner = [*batch, *column_blocks, *row_blocks], [*row_tiles, *panels]
     store.reorder(*outer, *inner, *tile_rows, *tile_columns)
-    outer = distribute(store, outer, volume(store.op.axis) * depth // 8)
+    work = volume(store.op.axis) * depth // machine.lanes(product.right.dtype)
+    if repack or blocks.streams:
+        outer = distribute(store, outer, work)
+    else:
+        outer, inner = distribute(store, [*outer, *inner], work), []
     for row in tile_rows:
         store.unroll(row)
     store.vectorize(*tile_columns)
     total.compute_at(store, [*outer, *inner][-1])
     accumulate_in_registers(total, product)
     if repack:
-        _pack_panel(flow, total, product, store, outer[-1])
+        _pack(flow, total, product, store, outer[-1])
+    elif blocks.streams and isinstance(product.right.buffer, Tensor):
+        store.prefetch(product.right.buffer, outer[-1], 1)
     return [total, store]
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """How many panels and row tiles make a block, where None is all of them.
+
+    A block of panels stays in the second-level cache while row tiles pass by. With few rows, each
+    panel is used too briefly to hide its arrival from memory, so it `streams` in ahead of its turn.
+    """
+
+    panels: int | None
+    row_tiles: int | None = None
+    streams: bool = False
+
+    @staticmethod
+    def choose(
+        product: Contraction, machine: Machine, depth: int, tile: tuple[int, int], *, repack: bool
+    ) -> _Blocks:
+        height, width = tile
+        panels = -(-volume([product.column]) // width)
+        panel_bytes = depth * width * product.right.dtype.size
+        fitting = max(machine.processor.l2_bytes // 2 // max(panel_bytes, 1), 1)
+        if not repack:
+            if panels <= fitting:
+                return _Blocks(None)
+            return _Blocks(1, streams=True) if product.rows < _MANY_ROWS else _Blocks(fitting)
+        # Each block of rows packs for itself, so columns are the cheaper source of tasks.
+        wanted = -(-_PACKING_TASKS // max(volume(product.batch), 1))
+        per_block = min(fitting, max(panels // wanted, _FEWEST_PACKED_PANELS))
+        row_blocks = min(-(-wanted * per_block // max(panels, 1)), product.rows // _MANY_ROWS)
+        tiles = -(-product.rows // (height * row_blocks)) if row_blocks > 1 else None
+        return _Blocks(per_block, tiles)
+
+
+def _blocked(stage: Stage, loops: list[Axis], count: int | None) -> tuple[list[Axis], list[Axis]]:
+    return split_if_any(stage, loops[0], count) if loops and count else ([], loops)
 
 
 def _reads_panels(flow: Dataflow, total: Stage, product: Contraction, width: int) -> bool:
@@ -121,18 +152,15 @@ def _reads_panels(flow: Dataflow, total: Stage, product: Contraction, width: int
     return in_order and flow.stride(product.right, product.column) == 1
 
 
-def _pack_panel(flow: Dataflow, total: Stage, product: Contraction, store: Stage, at: Axis) -> None:
-    """Copy one panel of the right operand, so that all the row tiles after it read in order."""
+def _pack(flow: Dataflow, total: Stage, product: Contraction, store: Stage, at: Axis) -> None:
+    """Copy a block of the right operand, with its columns contiguous, for all row tiles to read."""
     reads = [load for load in total.op.loads if product.column in load.variables]
     if len(reads) != 1 or not isinstance(reads[0].buffer, Tensor):
         return
-    panel = flow.schedule[flow.schedule.cache_read(reads[0].buffer, "global", [total.op])]
-    by_column = {
-        axis: product.column in i.variables
-        for axis, i in zip(panel.op.axis, reads[0].indices, strict=True)
-    }
-    order = sorted(panel.op.axis, key=by_column.__getitem__)
-    panel.compute_at(store, at)
-    panel.reorder_storage(*order)
-    panel.reorder(*order)
-    panel.vectorize(order[-1])
+    block = flow.schedule[flow.schedule.cache_read(reads[0].buffer, "global", [total.op])]
+    indices = dict(zip(block.op.axis, reads[0].indices, strict=True))
+    order = sorted(block.op.axis, key=lambda axis: product.column in indices[axis].variables)
+    block.compute_at(store, at)
+    block.reorder_storage(*order)
+    block.reorder(*order)
+    block.vectorize(order[-1])

@@ -11,7 +11,7 @@ from tensorsmith.schedules.dataflow import Dataflow, digits, is_unit
 from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, volume
 
 _UNROLLED_STEPS = 4
-_SHORT_REDUCTION = 27
+_SHORT_REDUCTION = 6
 
 
 def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:

@@ -11,6 +11,7 @@ from tensorsmith.ir.expr import Axis, Dim
 from tensorsmith.ir.sizes import estimate
 from tensorsmith.target import Processor
 
+CACHE_LINE = 64
 # Loops are fused until they have this many iterations: several for each of 32 cores.
 ENOUGH_TASKS = 128
 # With fewer element operations than this, waking other threads costs more than it saves.

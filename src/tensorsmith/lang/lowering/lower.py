@@ -17,6 +17,7 @@ from tensorsmith.ir.verify import verify
 from tensorsmith.lang.lowering.nest import build_nest
 from tensorsmith.lang.lowering.passes import flatten, truncate_divisions
 from tensorsmith.lang.lowering.placement import Placement
+from tensorsmith.lang.lowering.prefetch import spread_prefetches
 from tensorsmith.lang.lowering.vectorize import vectorize
 from tensorsmith.lang.schedule import Schedule
 from tensorsmith.lang.tensor import Tensor
@@ -52,6 +53,7 @@ def specialise(kernel: Kernel, vector_bytes: int) -> Kernel:
     """`kernel` with flat buffers, explicit vectors and its unrolled loops written out."""
     simplify = _given([p for p in kernel.parameters if isinstance(p, Buffer)])
     body = simplify_loops(flatten(kernel.body), simplify)
+    body = spread_prefetches(body)
     body = vectorize(body, vector_bytes, simplify)
     body = simplify_loops(body, simplify, unroll=True)
     body = truncate_divisions(body, simplify)
