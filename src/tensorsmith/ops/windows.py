@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorsmith.errors import ArgumentError
+from tensorsmith.ir.build import as_condition
 from tensorsmith.ir.expr import Axis, Dim, Expr
+from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import Shape, ceil_divide, larger, normal, smaller
 from tensorsmith.lang.define import reduce_axis
 from tensorsmith.lang.tensor import Tensor
@@ -18,6 +20,8 @@ from tensorsmith.ops.validate import per_axis
 Steps: TypeAlias = int | Sequence[int]
 # One width for all sides, one for each axis, or all the starts followed by all the ends.
 Pads: TypeAlias = "int | Sequence[Dim]"
+
+_TOO_LARGE = "a window of {} does not fit the padded size {}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,22 +49,35 @@ class Window:
         """How far the window extends."""
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
 
-    def output(self, *, ceil: bool = False) -> Shape:
-        """The number of positions. With `ceil`, a last window may overhang the padding."""
+    def output(self) -> Shape:
+        """The number of positions at which the window lies inside the padded input."""
         counts = []
         for at, (reach, stride) in enumerate(zip(self.reach, self.strides, strict=True)):
-            start = self.sizes[at] + self.before[at]
-            padded = normal(start + self.after[at])
-            if ceil:
-                count = smaller(ceil_divide(padded - reach, stride) + 1, ceil_divide(start, stride))
-                require(count > 0, "a window of {} does not fit the padded size {}", reach, padded)
-            else:
-                count = (padded - reach) // stride + 1
-                require(
-                    padded >= reach, "a window of {} does not fit the padded size {}", reach, padded
-                )
-            counts.append(larger(count, 0))
+            padded = normal(self.before[at] + self.sizes[at] + self.after[at])
+            require(padded >= reach, _TOO_LARGE, reach, padded)
+            counts.append(larger((padded - reach) // stride + 1, 0))
         return tuple(counts)
+
+    def pooled(self, *, ceil: bool) -> Shape:
+        """The number of positions of a pool. The first may overhang the padding, as published
+        models expect, and with `ceil` so may the last, unless it would start beyond the input."""
+        counts = []
+        for at, (reach, stride) in enumerate(zip(self.reach, self.strides, strict=True)):
+            size, start = self.sizes[at], self.before[at] + self.sizes[at]
+            require(size > 0, _TOO_LARGE, reach, size)
+            room = start + self.after[at] - reach
+            count = normal(room // stride + 1)
+            if ceil:
+                count = smaller(ceil_divide(room, stride) + 1, ceil_divide(start, stride))
+            # Where it can, the size takes the form of a convolution's, so that the two prove equal.
+            always = Simplifier().assuming(as_condition(size > 0)).proves(count > 0)
+            counts.append(larger(count, 0 if always else 1))
+        return tuple(counts)
+
+    def spread(self) -> Shape:
+        """How far the windows reach if there is one for each element of the input."""
+        axes = zip(self.sizes, self.strides, self.reach, strict=True)
+        return tuple(normal((size - 1) * stride + reach) for size, stride, reach in axes)
 
     def padded(self, x: Tensor, output: Shape, value: float = 0) -> Tensor:
         """`x`, padded as far as the windows at `output` positions reach."""

@@ -1,42 +1,95 @@
-"""ONNX's convolutions, pools and normalisations."""
+"""ONNX's convolutions and pools."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from tensorsmith import ops
-from tensorsmith.errors import ModelError, UnsupportedError
+from tensorsmith.errors import ModelError, ShapeError, UnsupportedError
 from tensorsmith.frontends.onnx.node import Node, converts
 from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.sizes import ceil_divide, larger, normal, product
-from tensorsmith.ops.validate import normal_axis
+from tensorsmith.ir.sizes import ceil_divide, different_size, format_shape, larger, normal, product
+from tensorsmith.ops import pooling
+from tensorsmith.ops.transposed import conv_transpose, spread_through
+from tensorsmith.ops.validate import normal_axis, per_axis, require_rank
 from tensorsmith.ops.windows import Window
+
+_SAME = ("SAME_UPPER", "SAME_LOWER")
+
+
+def _auto_pad(node: Node) -> str:
+    mode: str = node.attribute("auto_pad", "") or "NOTSET"
+    if mode not in ("NOTSET", "VALID", *_SAME):
+        raise ModelError(f"auto_pad cannot be {mode!r}")
+    return mode
+
+
+def stated_geometry(node: Node) -> dict[str, Any]:
+    """Strides, dilations and pads as the attributes give them, which all windows share."""
+    strides, dilations = (node.attribute(name, None) or 1 for name in ("strides", "dilations"))
+    pads = (node.attribute("pads", None) or 0) if _auto_pad(node) == "NOTSET" else 0
+    return {"strides": strides, "pads": pads, "dilations": dilations}
 
 
 def _geometry(node: Node, kernel: Sequence[Dim]) -> dict[str, Any]:
-    """Strides, dilations and explicit pads, from the attributes that all windows share."""
-    strides, dilations = (node.attribute(name, None) or 1 for name in ("strides", "dilations"))
-    mode, sizes = node.attribute("auto_pad", "NOTSET"), node.input(0).shape[2:]
-    pads = (node.attribute("pads", None) or 0) if mode in ("NOTSET", "") else 0
-    if mode in ("SAME_UPPER", "SAME_LOWER") and len(kernel) == len(sizes):
-        window = Window.over(sizes, tuple(kernel), strides, 0, dilations)
+    """`stated_geometry`, with the pads that `auto_pad` asks for."""
+    geometry, sizes = stated_geometry(node), node.input(0).shape[2:]
+    if _auto_pad(node) in _SAME and len(kernel) == len(sizes):
+        window = Window.over(sizes, tuple(kernel), **geometry)
         totals = [
             larger((ceil_divide(size, stride) - 1) * stride + reach - size, 0)
             for size, stride, reach in zip(sizes, window.strides, window.reach, strict=True)
         ]
-        small, big = [normal(t // 2) for t in totals], [normal(t - t // 2) for t in totals]
-        pads = small + big if mode == "SAME_UPPER" else big + small
-    elif mode not in ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ModelError(f"auto_pad cannot be {mode!r}")
-    return {"strides": strides, "pads": pads, "dilations": dilations}
+        starts = _starts(node, totals)
+        geometry["pads"] = starts + [normal(t - s) for t, s in zip(totals, starts, strict=True)]
+    return geometry
+
+
+def _starts(node: Node, totals: Sequence[Dim]) -> list[Dim]:
+    """The part of each padding that goes before its axis."""
+    upper = _auto_pad(node) == "SAME_UPPER"
+    return [normal(total // 2 if upper else total - total // 2) for total in totals]
+
+
+def _kernel(node: Node) -> Sequence[Dim]:
+    """The spatial sizes of a convolution's weight."""
+    require_rank(node.input(0), "the input", 3, math.inf)
+    require_rank(node.input(1), "the weight", node.input(0).ndim)
+    kernel = node.input(1).shape[2:]
+    stated = node.attribute("kernel_shape", None) or kernel
+    if len(stated) != len(kernel) or any(map(different_size, stated, kernel)):
+        shapes = format_shape(stated), format_shape(kernel)
+        raise ShapeError("kernel_shape is {}, but the weight's kernel is {}".format(*shapes))
+    return kernel
+
+
+def convolution_attributes(node: Node) -> dict[str, Any]:
+    return {"groups": node.attribute("group", 1), **_geometry(node, _kernel(node))}
 
 
 @converts("Conv")
 def _conv(node: Node) -> Any:
-    x, weight = node.input(0), node.input(1)
-    geometry = _geometry(node, weight.shape[2:])
-    return ops.conv(x, weight, node.optional(2), groups=node.attribute("group", 1), **geometry)
+    return ops.conv(node.input(0), node.input(1), node.optional(2), **convolution_attributes(node))
+
+
+@converts("ConvTranspose")
+def _conv_transpose(node: Node) -> Any:
+    x, weight, bias = node.input(0), node.input(1), node.optional(2)
+    kernel, geometry, groups = _kernel(node), stated_geometry(node), node.attribute("group", 1)
+    extra = per_axis(node.attribute("output_padding", None) or 0, len(kernel), "output_padding", 0)
+    sizes = node.attribute("output_shape", None)
+    if not sizes and _auto_pad(node) not in _SAME:
+        return conv_transpose(x, weight, bias, groups=groups, output_padding=extra, **geometry)
+    window = Window.over(x.shape[2:], tuple(kernel), **geometry)
+    if sizes:
+        sizes = per_axis(sizes[2:] if len(sizes) == x.ndim else sizes, len(kernel), "output_shape")
+    else:
+        sizes = [normal(n * step) for n, step in zip(window.sizes, window.strides, strict=True)]
+    axes = zip(window.spread(), extra, sizes, strict=True)
+    totals = [larger(spread + more - size, 0) for spread, more, size in axes]
+    return spread_through(x, weight, bias, window, _starts(node, totals), sizes, groups)
 
 
 def _pool_attributes(node: Node) -> dict[str, Any]:
@@ -50,13 +103,29 @@ def _pool_attributes(node: Node) -> dict[str, Any]:
 
 @converts("MaxPool")
 def _max_pool(node: Node) -> Any:
-    return ops.max_pool(node.input(0), **_pool_attributes(node))
+    x, attributes = node.input(0), _pool_attributes(node)
+    maxima = ops.max_pool(x, **attributes)
+    if not any(node.proto.output[1:]):
+        return maxima
+    indices = pooling.max_pool_indices(x, maxima, **attributes)
+    column_major = bool(node.attribute("storage_order", 0))
+    return maxima, pooling.plane_to_flat(indices, x.shape[2:], column_major)
 
 
 @converts("AveragePool")
 def _average_pool(node: Node) -> Any:
     include = bool(node.attribute("count_include_pad", 0))
     return ops.average_pool(node.input(0), count_include_pad=include, **_pool_attributes(node))
+
+
+@converts("LpPool")
+def _lp_pool(node: Node) -> Any:
+    return pooling.lp_pool(node.input(0), p=node.attribute("p", 2), **_pool_attributes(node))
+
+
+@converts("GlobalLpPool")
+def _global_lp_pool(node: Node) -> Any:
+    return pooling.lp_pool(node.input(0), p=node.attribute("p", 2))
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")

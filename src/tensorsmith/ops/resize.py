@@ -1,0 +1,338 @@
+"""Resizing by interpolation, one axis after the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+
+import numpy as np
+
+from tensorsmith.errors import ArgumentError, ShapeError
+from tensorsmith.ir.build import (
+    all_of,
+    any_of,
+    as_expr,
+    as_index,
+    call,
+    cast,
+    choose,
+    maximum,
+    minimum,
+    select,
+)
+from tensorsmith.ir.dtype import FLOAT32, DType, promote
+from tensorsmith.ir.expr import Dim, Expr
+from tensorsmith.ir.sizes import ceil_divide, estimate, larger, normal, same_size, smaller
+from tensorsmith.lang.define import compute, reduce_axis
+from tensorsmith.lang.reducers import sum_over
+from tensorsmith.lang.tensor import Tensor
+from tensorsmith.ops.broadcasting import elementwise
+from tensorsmith.ops.interpolation import RADIUS, clamp, floor_index, kernel_weight, require_choice
+from tensorsmith.ops.operator import operator, require, require_equal
+from tensorsmith.ops.validate import normal_axes, require_rank
+
+_COORDINATES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "asymmetric",
+    "tf_crop_and_resize",
+)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "floor_if_enlarging")
+# With a whole scale, these pairs of coordinates and rounding just repeat each element.
+_REPEATING = {
+    ("asymmetric", "floor"),
+    ("asymmetric", "floor_if_enlarging"),
+    ("tf_half_pixel_for_nn", "floor"),
+    *(
+        (coordinates, rounding)
+        for coordinates in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+        for rounding in ("round_prefer_floor", "round_prefer_ceil")
+    ),
+}
+_LARGEST_DENOMINATOR = 1 << 12
+
+
+@dataclass(frozen=True)
+class Interpolation:
+    """How to resize, in the terms of ONNX's Resize.
+
+    `fill` is the value outside the input, which only a region of interest can reach. With
+    `reciprocal`, places are multiplied by the rounded reciprocal of the scale, as in PyTorch,
+    which can break the ties of "nearest" otherwise than dividing does.
+    """
+
+    mode: str = "nearest"
+    coordinates: str = "half_pixel"
+    rounding: str = "round_prefer_floor"
+    cubic_coefficient: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+    fill: float = 0.0
+    reciprocal: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice(self.mode, ("nearest", *RADIUS), "the mode")
+        require_choice(self.coordinates, _COORDINATES, "the coordinate transformation")
+        require_choice(self.rounding, _ROUNDINGS, "the rounding")
+
+
+@dataclass(frozen=True, eq=False)
+class _Axis:
+    """One axis, going from `size` to `target`. The scale is a ratio, so that 1 / 3 stays exact."""
+
+    at: int
+    size: Dim
+    target: Dim
+    ratio: tuple[Dim | float, Dim | float]
+    region: tuple[Expr, Expr] | None
+    how: Interpolation
+    real: DType
+
+    @property
+    def scale(self) -> Expr:
+        return cast(self.real, self.ratio[0]) / cast(self.real, self.ratio[1])
+
+    @property
+    def factor(self) -> int | None:
+        """The scale, if it is known to be whole."""
+        above, below = self.ratio
+        if isinstance(above, float) and above != int(above):
+            return None
+        if any(isinstance(part, Expr) and part.dtype.is_float for part in self.ratio):
+            return None
+        factor = estimate(self.target) // max(estimate(self.size), 1)
+        exact = factor > 0 and same_size(self.target, factor * self.size)
+        whole = [int(part) if isinstance(part, float) else part for part in (above, below)]
+        return factor if exact and same_size(whole[0], factor * whole[1]) else None
+
+    def place(self, index: Expr) -> Expr:
+        """Where in the input element `index` of the result lies."""
+        i, size, target = (cast(self.real, value) for value in (index, self.size, self.target))
+
+        def unscaled(value: Expr) -> Expr:
+            if self.how.reciprocal:
+                return value * (cast(self.real, self.ratio[1]) / cast(self.real, self.ratio[0]))
+            return value / self.scale
+
+        centred, several = unscaled(i + 0.5) - 0.5, self.target > 1
+        if self.region is not None:
+            start, end = (cast(self.real, bound) for bound in self.region)
+            spread = start * (size - 1) + i * (end - start) * (size - 1) / (target - 1)
+            return select(several, spread, 0.5 * (start + end) * (size - 1))
+        match self.how.coordinates:
+            case "half_pixel":
+                return centred
+            case "half_pixel_symmetric":
+                return size / 2 * (1 - target / (self.scale * size)) + centred
+            case "pytorch_half_pixel":
+                return select(several, centred, 0)
+            case "tf_half_pixel_for_nn":
+                return unscaled(i + 0.5)
+            case "asymmetric":
+                return unscaled(i)
+        return select(several, i * (size - 1) / (target - 1), 0)
+
+    def rounded(self, place: Expr) -> Expr:
+        down, up = call("floor", place), call("ceil", place)
+        match self.how.rounding:
+            case "round_prefer_floor":
+                return select(place - down <= 0.5, down, up)
+            case "round_prefer_ceil":
+                return select(place - down < 0.5, down, up)
+            case "floor_if_enlarging":
+                return select(self.scale < 1, up, down)
+        return down if self.how.rounding == "floor" else up
+
+    @property
+    def radius(self) -> Dim:
+        """How many elements on either side can have a weight."""
+        radius = RADIUS[self.how.mode]
+        if not self.how.antialias:
+            return radius
+        # Rounding took less than a half off `size * scale` or added to it, which bounds the scale.
+        return larger(ceil_divide(2 * radius * self.size, larger(2 * self.target - 1, 1)), radius)
+
+
+def scaled_size(size: Dim, scale: float) -> Dim:
+    """`size * scale` rounded down. A float32 that is as close as can be to 7 / 10 counts as that."""
+    if not 0 < scale < math.inf:
+        raise ArgumentError(f"a scale must be positive, got {scale}")
+    ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
+    if np.float32(float(ratio)) != np.float32(scale):
+        ratio = Fraction(float(np.float32(scale)))
+    return normal(size * ratio.numerator // ratio.denominator)
+
+
+@operator
+def scaled_sizes(scales: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """Each of `sizes` times its scale, rounded down."""
+    require_rank(scales, "the scales", 1)
+    require_equal(scales.shape[0], len(sizes), "the number of scales")
+
+    def element(at: Expr) -> Expr:
+        size = choose(at, [as_index(size) for size in sizes])
+        return floor_index(cast(FLOAT32, size) * cast(FLOAT32, scales[at]))
+
+    return compute((len(sizes),), element, "sizes")
+
+
+@operator
+def resize(
+    x: Tensor,
+    sizes: Sequence[Dim],
+    how: Interpolation,
+    *,
+    axes: Sequence[int] | None = None,
+    scales: Tensor | Sequence[float | None] | None = None,
+    region: Tensor | None = None,
+    keep_aspect: str = "stretch",
+) -> Tensor:
+    """`x` with `sizes` along `axes`, which by default are the last ones.
+
+    `scales` replace the ratios of the sizes when places are computed. `region` holds all starts,
+    then all ends, as fractions of each axis. With `keep_aspect` "not_larger" or "not_smaller",
+    all axes share the scale that just fits `sizes`, or just covers them.
+    """
+    require_choice(keep_aspect, ("stretch", "not_larger", "not_smaller"), "the aspect policy")
+    places = normal_axes(range(-len(sizes), 0) if axes is None else axes, x.ndim)
+    if len(places) != len(sizes):
+        raise ShapeError(f"got {len(sizes)} sizes or scales for {len(places)} axes")
+    given = [x.shape[at] for at in places]
+    # Places in float32 break ties as other runtimes do.
+    real = promote(x.dtype, FLOAT32) if how.mode != "nearest" else FLOAT32
+    ratios: list[tuple[Dim | float, Dim | float]] = list(zip(sizes, given, strict=True))
+    if keep_aspect != "stretch":
+        sizes, scale = _common_scale(given, sizes, real, fit=keep_aspect == "not_larger")
+        ratios = [(scale, 1)] * len(sizes)
+    for n in range(len(sizes)):
+        if scales is not None and scales[n] is not None:
+            ratios[n] = (scales[n], 1)  # type: ignore[assignment]
+        possible = all_of(sizes[n] >= 0, any_of(given[n] > 0, sizes[n] == 0))
+        require(possible, "cannot resize {} elements to {}", given[n], sizes[n])
+    regions = _regions(region if how.coordinates == "tf_crop_and_resize" else None, len(sizes))
+    every = zip(places, given, sizes, ratios, regions, strict=True)
+    changed = [_Axis(*fields, how, real) for fields in every]
+    changed = [axis for axis in changed if axis.factor != 1 or axis.region is not None]
+    result = _nearest(x, changed) if how.mode == "nearest" else _interpolated(x, changed, real)
+    return result if regions[:1] in ([], [None]) else _filled(result, changed, how.fill)
+
+
+def _common_scale(
+    given: Sequence[Dim], limits: Sequence[Dim], real: DType, *, fit: bool
+) -> tuple[list[Dim], Expr]:
+    """The sizes that the least or the greatest ratio of `limits` to `given` leads to, and it."""
+    pairs = [(limit, larger(size, 1)) for limit, size in zip(limits, given, strict=True)]
+    sizes = [
+        reduce(smaller if fit else larger, [(2 * a * size + b) // (2 * b) for a, b in pairs])
+        for size in given
+    ]
+    scales = (cast(real, a) / cast(real, b) for a, b in pairs)
+    return list(map(normal, sizes)), reduce(minimum if fit else maximum, scales)
+
+
+def _regions(region: Tensor | None, count: int) -> list[tuple[Expr, Expr] | None]:
+    if region is None:
+        return [None] * count
+    require_rank(region, "the region of interest", 1)
+    require_equal(region.shape[0], 2 * count, "the length of the region of interest")
+    return [(region[at], region[count + at]) for at in range(count)]
+
+
+def _replaced(items: Sequence[Dim], at: int, item: Dim) -> tuple[Dim, ...]:
+    return (*items[:at], item, *items[at + 1 :])
+
+
+def _nearest(x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    shape = x.shape
+    tables: dict[_Axis, Tensor] = {}
+    for axis in axes:
+        shape = _replaced(shape, axis.at, axis.target)
+        if axis.factor is None or (axis.how.coordinates, axis.how.rounding) not in _REPEATING:
+            tables[axis] = _nearest_table(axis)
+
+    def element(*indices: Expr) -> Expr:
+        source = list(indices)
+        for axis in axes:
+            if axis in tables:
+                source[axis.at] = clamp(tables[axis][indices[axis.at]], axis.size)
+            else:
+                source[axis.at] = indices[axis.at] // (axis.factor or 1)
+        return x(*source)
+
+    return compute(shape, element, "nearest")
+
+
+def _nearest_table(axis: _Axis) -> Tensor:
+    return compute((axis.target,), lambda i: floor_index(axis.rounded(axis.place(i))), "sources")
+
+
+def _interpolated(x: Tensor, axes: Sequence[_Axis], real: DType) -> Tensor:
+    # Along the last axis elements are gathered one by one, so it goes where there are fewest.
+    growing = [axis for axis in axes if estimate(axis.target) >= estimate(axis.size)]
+    shrinking = [axis for axis in axes if axis not in growing]
+    result = x
+    for axis in [*sorted(shrinking, key=lambda a: a.at), *sorted(growing, key=lambda a: -a.at)]:
+        result = _along(result, axis)
+
+    def narrow(value: Expr) -> Expr:
+        return cast(x.dtype, value if x.dtype.is_float else call("round", cast(real, value)))
+
+    return elementwise("resized", narrow, result)
+
+
+def _along(x: Tensor, axis: _Axis) -> Tensor:
+    radius, weights = axis.radius, _weights(axis)
+    floors = compute((axis.target,), lambda i: floor_index(axis.place(i)), "floors")
+
+    def element(*indices: Expr) -> Expr:
+        index = indices[axis.at]
+
+        def term(tap: Dim) -> Expr:
+            source = clamp(as_index(floors[index]) + 1 - radius + tap, axis.size)
+            return cast(axis.real, x(*_replaced(indices, axis.at, source))) * weights[tap, index]
+
+        if isinstance(radius, int) and not axis.how.antialias:
+            return reduce(Expr.__add__, map(term, range(2 * radius)))
+        tap = reduce_axis(2 * radius, "tap")
+        return sum_over(term(tap), axis=tap)
+
+    return compute(_replaced(x.shape, axis.at, axis.target), element, "interpolated")
+
+
+def _weights(axis: _Axis) -> Tensor:
+    """For each tap and each element of the result. The taps start `radius - 1` below the place."""
+    how, radius = axis.how, axis.radius
+
+    def weight(tap: Expr, index: Expr) -> Expr:
+        place = axis.place(index)
+        distance = cast(axis.real, tap + 1 - radius) - (place - call("floor", place))
+        if how.antialias:
+            distance *= minimum(axis.scale, 1)
+        value = kernel_weight(how.mode, distance, how.cubic_coefficient)
+        source = floor_index(place) + 1 - radius + tap
+        inside = all_of(source >= 0, source < axis.size)
+        return select(inside, value, 0) if how.exclude_outside else value
+
+    raw = compute((2 * radius, axis.target), weight, "weights")
+    if not (how.antialias or how.exclude_outside):
+        return raw
+    tap = reduce_axis(2 * radius, "tap")
+    totals = compute((axis.target,), lambda i: sum_over(raw[tap, i], axis=tap), "totals")
+    return elementwise("weights", lambda w, total: select(total == 0, w, w / total), raw, totals)
+
+
+def _filled(x: Tensor, axes: Sequence[_Axis], fill: float) -> Tensor:
+    def element(*indices: Expr) -> Expr:
+        inside = []
+        for axis in axes:
+            place = axis.place(indices[axis.at])
+            inside += [place >= 0, place <= cast(axis.real, axis.size - 1)]
+        return select(all_of(*inside), x(*indices), cast(x.dtype, as_expr(fill)))
+
+    return compute(x.shape, element, "filled")
