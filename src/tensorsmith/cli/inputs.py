@@ -2,56 +2,134 @@
 
 from __future__ import annotations
 
+import zipfile
+import zlib
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO, TypeAlias
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentError, FileError, UnknownNameError
+from tensorsmith.cli.photos import Preparation, open_photo, prepare
+from tensorsmith.errors import ArgumentError, FileError, UnknownNameError, originating_in
 from tensorsmith.files import identify, open_file
 from tensorsmith.runtime.arguments import numpy_dtype
 from tensorsmith.runtime.description import Parameter
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", metavar="NAME=FILE", help="An input, as a .npy file."),
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE",
+        help="An input: .npy, .npz, ONNX .pb or a photo. An .npz alone gives each by its name.",
+    ),
 ]
 
 
 def read_inputs(
-    options: Sequence[str] | None, parameters: Sequence[Parameter]
-) -> dict[str, NDArray[Any]]:
-    """The arrays that `--input` names. With one input, the name may be left out."""
-    inputs = {}
+    options: Sequence[str] | None,
+    parameters: Sequence[Parameter],
+    preparation: Preparation | None = None,
+) -> Arrays:
+    """The arrays that `--input` names. The name may be left out if the file or the model tells."""
+    inputs: Arrays = {}
+    hint = f"the inputs are {', '.join(map(str, parameters)) or 'none'}"
+    preparation, has_photo = preparation or Preparation(), False
     for option in options or ():
-        names = [p.name for p in parameters if option.startswith(f"{p.name}=")]
-        if names:
-            name = max(names, key=len)
-            path = option[len(name) + 1 :]
-        elif "=" not in option and len(parameters) == 1:
-            name, path = parameters[0].name, option
-        else:
-            hint = f"the inputs are {', '.join(map(str, parameters))}"
+        named = [p for p in parameters if option.startswith(f"{p.name}=")]
+        if not named and "=" in option and not Path(option).exists():
             raise UnknownNameError(f"--input {option} names no input", hint=hint)
-        if name in inputs:
-            raise ArgumentError(f"--input is given twice for {name!r}")
-        inputs[name] = read_array(path)
+        takers = [max(named, key=lambda p: len(p.name))] if named else parameters
+        path = str(Path(option[len(takers[0].name) + 1 :] if named else option).expanduser())
+        contents = _read(path)
+        if not isinstance(contents, dict):
+            if len(takers) != 1:
+                raise UnknownNameError(f"--input {option} names no input", hint=hint)
+            contents, has_photo = {"": prepare(contents, takers[0], preparation)}, True
+        if len(takers) == len(contents) == 1:
+            contents = {takers[0].name: next(iter(contents.values()))}
+        found = [parameter for parameter in takers if parameter.name in contents]
+        if not found or (not named and len(found) < len(contents)):
+            held = ", ".join(repr(name) if name else "an array with no name" for name in contents)
+            cause = f"--input {option} does not name its inputs: it holds {held or 'nothing'}"
+            raise UnknownNameError(cause, hint=f"write NAME=FILE; {hint}")
+        for parameter in found:
+            if parameter.name in inputs:
+                raise ArgumentError(f"--input is given twice for {parameter.name!r}")
+            inputs[parameter.name] = _native(contents[parameter.name], parameter.dtype)
+    if preparation != Preparation() and not has_photo:
+        raise ArgumentError("options for photos are given, but no input is a photo")
     return inputs
 
 
 def read_array(path: str) -> NDArray[Any]:
+    """The one array in a .npy, .npz or .pb file."""
+    contents = _read(path)
+    if not isinstance(contents, dict) or len(contents) != 1:
+        raise FileError(f"{path} does not hold exactly one array")
+    return _native(next(iter(contents.values())))
+
+
+def _read(path: str) -> Arrays | Image:
+    """Files are told apart by their contents. An array without a name has the name ""."""
     with open_file(path) as file:
         head = file.read(512)
-        if not head.startswith(b"\x93NUMPY"):
-            kind = identify(head) if head else "empty"
-            raise FileError(f"{path} is not a .npy file" + (f": it is {kind}" if kind else ""))
         file.seek(0)
-        try:
-            return np.asarray(np.load(file, allow_pickle=False))
-        except (ValueError, EOFError, MemoryError) as error:
-            raise FileError(f"{path} is cut short or holds no plain array: {error}") from None
+        if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
+            return _read_numpy(file, path)
+        if (photo := open_photo(file, path)) is not None:
+            return photo
+        kind = identify(head) if head else "empty"
+        file.seek(0)
+        if kind is None and (tensor := _read_tensor_proto(file, path)):
+            return tensor
+    if kind and kind.endswith("image"):
+        raise FileError(f"cannot read the photo {path}: it is cut short or damaged")
+    if head[4:10] == b"ftyphe":
+        kind = "a HEIC photo, which must be converted first"
+    cause = f"{path} is not a .npy, .npz or ONNX .pb file, or a photo"
+    raise FileError(f"{cause}: it is {kind}" if kind else cause)
+
+
+def _read_numpy(file: BinaryIO, path: str) -> Arrays:
+    try:
+        loaded = np.load(file, allow_pickle=False)
+        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise FileError(f"{path} is cut short or holds no plain array: {error}") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise FileError(f"{path} is a ZIP archive of other things than arrays")
+    return arrays
+
+
+def _read_tensor_proto(file: BinaryIO, path: str) -> Arrays | None:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    from tensorsmith.frontends.onnx.reader import read_tensor
+
+    try:
+        tensor = onnx.TensorProto.FromString(file.read())
+    except DecodeError:
+        return None
+    if not tensor.data_type:
+        return None
+    with originating_in(path):
+        return {tensor.name: read_tensor(tensor, Path(path).parent)}
+
+
+def _native(array: NDArray[Any], dtype: str | None = None) -> NDArray[Any]:
+    # NumPy's format has no name for bfloat16, and saves it as pairs of bytes.
+    if dtype == "bfloat16" and array.dtype == "V2":
+        return array.view(numpy_dtype(dtype))
+    return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
 def random_input(parameter: Parameter, shapes: Mapping[str, Sequence[int | str]]) -> NDArray[Any]:

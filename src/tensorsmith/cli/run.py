@@ -12,6 +12,7 @@ import typer
 from numpy.typing import NDArray
 
 import tensorsmith as ts
+from tensorsmith.cli import photos
 from tensorsmith.cli.display import printable
 from tensorsmith.cli.inputs import Inputs, read_inputs
 from tensorsmith.cli.options import Threads
@@ -31,6 +32,13 @@ def command(
         ),
     ] = None,
     threads: Threads = None,
+    resize: photos.Resize = None,
+    crop: photos.Crop = None,
+    layout: photos.Axes = None,
+    bgr: photos.Bgr = False,
+    white: photos.White = None,
+    mean: photos.Mean = None,
+    std: photos.Std = None,
 ) -> None:
     """Run a library on the given inputs, and summarize its outputs."""
     module = ts.load_module(library, threads=threads)
@@ -43,7 +51,8 @@ def command(
         if output.exists() and output.samefile(library):
             raise ArgumentError(f"the output {output} would replace the library")
         require_writable(output)
-    results = module.run(read_inputs(inputs, function.inputs))
+    preparation = photos.Preparation(resize, crop, layout, bgr, white, mean, std)
+    results = module.run(read_inputs(inputs, function.inputs, preparation))
     if output is not None:
         _save(results, output)
     for name, array in results.items():

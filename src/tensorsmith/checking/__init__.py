@@ -1,0 +1,1 @@
+"""Compares a compiled model with an independent reference, and finds where they part."""
