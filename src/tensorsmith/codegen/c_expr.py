@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from tensorsmith.codegen.c_support import Support, quote
 from tensorsmith.errors import InternalError
 from tensorsmith.ir.buffer import Buffer
-from tensorsmith.ir.dtype import INDEX, UINT8
+from tensorsmith.ir.dtype import INDEX, UINT8, DType
+from tensorsmith.ir.expansions import expand
 from tensorsmith.ir.expr import (
     ONE,
     Binary,
@@ -112,7 +113,7 @@ class ExprPrinter:
         text = self(value)
         if isinstance(index, Ramp) and index.stride is not ONE:
             lanes, base = self.temporary(value, text), self(index.base, _ADDITIVE)
-            stride, sign = self(index.stride, _UNARY), "-" if value.dtype.kind == "bool" else ""
+            stride, sign = self._wide(index.stride), "-" if value.dtype.kind == "bool" else ""
             for at in range(index.lanes):
                 self._out.add(
                     f"{self.name(buffer)}[{base} + {at} * {stride}] = {sign}{lanes}[{at}];"
@@ -128,11 +129,31 @@ class ExprPrinter:
         fail = f"ts_fail(context, {quote(failure)}, {quote(message)}, {values})"
         self._out.add(f"if (TS_UNLIKELY(!{test})) return {fail};")
 
+    def converted(self, text: str, source: DType, dtype: DType) -> str:
+        """The C expression `text`, of type `source`, cast to `dtype`."""
+        placeholder = Var("value", source)
+        self._temporaries[placeholder] = text
+        return self(Cast(dtype, placeholder))
+
+    def _wide(self, index: Expr) -> str:
+        """`index` as an operand that makes C compute in 64 bits. A literal would be an `int`."""
+        text = self(index, _UNARY)
+        return f"(int64_t){text}" if isinstance(index, Const) else text
+
+    def _expanded(self, body: Expr) -> list[str]:
+        out = Lines()
+        result = ExprPrinter(self._support, CNames(), out, [body])(body)
+        out.add(f"return {result};")
+        return out.lines
+
     def _apply(self, function: str, operands: Sequence[Expr]) -> tuple[str, int]:
         return f"{function}({', '.join(map(self, operands))})", _UNARY
 
     def _render(self, expr: Expr) -> tuple[str, int]:
         support, dtype = self._support, expr.dtype
+        if (expansion := expand(expr)) is not None:
+            function = support.expansion(expr, lambda: self._expanded(expansion))
+            return self._apply(function, expr.children)
         match expr:
             case Const(value):
                 text = support.literal(value, dtype)
@@ -188,7 +209,9 @@ class ExprPrinter:
         )
         if native or (dtype is INDEX and op in ("/", "%") and number is not None and number > 0):
             level = _ADDITIVE if op in "+-" else _MULTIPLICATIVE
-            return f"{self(left, level)} {op} {self(right, level + 1)}", level
+            literals = dtype is INDEX and number is not None and isinstance(left, Const)
+            first = self._wide(left) if literals else self(left, level)
+            return f"{first} {op} {self(right, level + 1)}", level
         if op in ("min", "max") and number is None and _constant(left) is not None:
             left, right, number = right, left, _constant(left)
         known = op in ("min", "max") and number is not None and not math.isnan(number)

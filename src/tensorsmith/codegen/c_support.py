@@ -1,17 +1,20 @@
 """The C types and small functions that printed expressions use, each written on first use.
 
 Vectors are GNU `vector_size` types, which clang and gcc both accept. A vector of booleans is a
-mask of 32-bit lanes, each 0 or -1. In memory a boolean is a byte.
+mask of 32-bit lanes, each 0 or -1. In memory a boolean is a byte. A 16-bit float is its bits.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
-from tensorsmith.errors import UnsupportedError
-from tensorsmith.ir.dtype import BOOL, FLOAT32, INDEX, INT32, UINT8, DType, as_dtype
-from tensorsmith.ir.intrinsics import INTRINSICS, REINTERPRET
+import numpy as np
+
+from tensorsmith.ir.dtype import BOOL, FLOAT16, FLOAT32, INDEX, INT32, UINT8, DType, as_dtype
+from tensorsmith.ir.expr import Binary, Call, Cast, Compare, Expr
+from tensorsmith.ir.intrinsics import ANY_LANE, CAST_IN_RANGE, INTRINSICS, REINTERPRET
 
 _OPERATOR_NAMES = {
     "+": "add",
@@ -22,7 +25,17 @@ _OPERATOR_NAMES = {
     "//": "floordiv",
     "<<": "shl",
     ">>": "shr",
+    "<": "lt",
+    "<=": "le",
+    "==": "eq",
+    "!=": "ne",
 }
+# Clang has these for whole vectors. Other compilers are left to join the lanes themselves.
+_ELEMENTWISE = ("abs", "sqrt", "floor", "ceil", "trunc", "round")
+_CONVERTS_HALVES = "defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))"
+
+# A preprocessor condition, and the expression that a function returns where it holds.
+Shortcut: TypeAlias = tuple[str, str]
 
 
 def quote(text: str) -> str:
@@ -42,8 +55,8 @@ class Support:
 
     def type(self, dtype: DType) -> str:
         """The type of a value."""
-        if dtype.is_float and dtype.bits < 32:
-            raise UnsupportedError(f"{dtype.element} cannot be compiled yet")
+        if dtype.is_half:
+            return self.type(_integer("uint", dtype.bits, dtype.lanes))
         if dtype.lanes == 1:
             names = {"float32": "float", "float64": "double", "bool": "bool"}
             return names.get(dtype, f"{dtype.stored}_t")
@@ -65,6 +78,8 @@ class Support:
     def literal(self, value: int | float, dtype: DType) -> str:
         if dtype is BOOL:
             return "true" if value else "false"
+        if dtype.is_half:
+            return f"(uint16_t){int(np.array(value, dtype.numpy).view(np.uint16)):#06x}"
         if dtype.is_float:
             suffix = "f" if self.type(dtype) == "float" else ""
             if math.isfinite(value):
@@ -77,18 +92,62 @@ class Support:
             return str(value)
         return f"({self.type(dtype)}){value}{'u' if dtype.kind == 'uint' else ''}"
 
-    def _function(
-        self, verb: str, result: DType, operands: Sequence[DType], body: Callable[[], str]
+    def _define(
+        self,
+        name: str,
+        result: DType,
+        operands: Sequence[DType],
+        statements: Callable[[], Sequence[str]],
+        shortcut: Shortcut | None,
     ) -> str:
-        """The name of a function of `a`, `b` and `c` that returns the expression `body()`."""
-        name = f"ts_{verb}_{_suffix(operands[-1])}"
+        """`name`, after defining it as a function of `a`, `b` and `c`."""
         if name not in self._definitions:
-            parameters = ", ".join(
-                f"{self.type(t)} {n}" for t, n in zip(operands, "abc", strict=False)
-            )
-            text = f"TS_INLINE {self.type(result)} {name}({parameters}) {{ return {body()}; }}"
-            self._definitions[name] = text
+            parameters = (f"{self.type(t)} {n}" for t, n in zip(operands, "abc", strict=False))
+            head = f"TS_INLINE {self.type(result)} {name}({', '.join(parameters)})"
+            lines = [f"  {line}" for line in statements()]
+            if shortcut:
+                lines = [
+                    f"#if {shortcut[0]}",
+                    f"  return {shortcut[1]};",
+                    "#else",
+                    *lines,
+                    "#endif",
+                ]
+            body = "\n".join(["", *lines, ""]) if len(lines) > 1 else f" {lines[0].strip()} "
+            self._definitions[name] = f"{head} {{{body}}}"
         return name
+
+    def _function(
+        self,
+        verb: str,
+        result: DType,
+        operands: Sequence[DType],
+        body: Callable[[], str],
+        shortcut: Shortcut | None = None,
+    ) -> str:
+        """The name of a function that returns the expression `body()`."""
+        name = f"ts_{verb}_{_suffix(operands[-1])}"
+        return self._define(name, result, operands, lambda: [f"return {body()};"], shortcut)
+
+    def expansion(self, operation: Expr, statements: Callable[[], Sequence[str]]) -> str:
+        """The name of a function that does `operation` by `statements()`."""
+        operands = [child.dtype for child in operation.children]
+        name = f"ts_{_verb(operation)}_{_suffix(operands[-1])}"
+        shortcut = self._half_conversion(operands[0], operation.dtype)
+        return self._define(name, operation.dtype, operands, statements, shortcut)
+
+    def _half_conversion(self, source: DType, dtype: DType) -> Shortcut | None:
+        if {source.element, dtype.element} != {FLOAT16, FLOAT32}:
+            return None
+        half = "_Float16"
+        if dtype.lanes > 1:
+            half += f" __attribute__((vector_size({2 * dtype.lanes})))"
+        convert = "__builtin_convertvector({}, {})" if dtype.lanes > 1 else "({1}){0}"
+        if dtype.is_half:
+            text = f"__builtin_bit_cast({self.type(dtype)}, {convert.format('a', half)})"
+        else:
+            text = convert.format(f"__builtin_bit_cast({half}, a)", self.type(dtype))
+        return _CONVERTS_HALVES, text
 
     def vector(self, dtype: DType, elements: Sequence[str]) -> str:
         if dtype.kind == "bool":
@@ -139,22 +198,46 @@ class Support:
                 bits = dtype.bits if dtype.lanes > 1 else max(dtype.bits, 32)
                 unsigned = self.type(_integer("uint", bits, dtype.lanes))
                 return f"({self.type(dtype)})(({unsigned})a {op} ({unsigned})b)"
+            if op in ("<<", ">>"):
+                return self._shift(op, dtype)
             if dtype.lanes > 1:
                 return self._by_lane(self.binary(op, dtype.element), dtype, 2)
             return (
                 self._real_remainder(op, dtype) if dtype.is_float else self._integer_op(op, dtype)
             )
 
-        return self._function(verb, dtype, [dtype, dtype], body)
+        shortcut = None
+        if op in ("min", "max") and dtype.is_float:
+            shortcut = "defined(__clang__) && defined(__aarch64__)", _builtin(f"{op}imum", "a, b")
+        return self._function(verb, dtype, [dtype, dtype], body, shortcut)
+
+    def _choose(self, test: str, dtype: DType, then: str, otherwise: str) -> str:
+        if dtype.lanes == 1:
+            return f"{test} ? {then} : {otherwise}"
+        return f"{self.blend(dtype)}({self.mask(test, dtype)}, {then}, {otherwise})"
 
     def _extreme(self, beats: str, dtype: DType, right_is_number: bool) -> str:
-        if dtype.is_float and not right_is_number:
-            test, winner, loser = f"(a {beats} b) | (a != a)", "a", "b"
-        else:
-            test, winner, loser = f"b {beats} a", "b", "a"
+        # This is what x86 has an instruction for. It gives `a` if either is NaN.
+        plain = self._choose(f"b {beats} a", dtype, "b", "a")
+        if right_is_number or not dtype.is_float:
+            return plain
         if dtype.lanes == 1:
-            return f"{test} ? {winner} : {loser}"
-        return f"{self.blend(dtype)}({self.mask(test, dtype)}, {winner}, {loser})"
+            return f"b != b ? b : {plain}"
+        bits = self.type(_integer("int", dtype.bits, dtype.lanes))
+        return f"({self.type(dtype)})(({bits}){plain} | ({bits})(b != b))"
+
+    def _shift(self, op: str, dtype: DType) -> str:
+        """As in NumPy, a count that is negative or too large shifts every bit out."""
+        unsigned, last = self.type(_integer("uint", dtype.bits, dtype.lanes)), dtype.bits - 1
+        zero = f"({self.type(dtype)}){{0}}"
+        if op == "<<":
+            inside, beyond = (
+                f"({self.type(dtype)})(({unsigned})a << (({unsigned})b & {last}))",
+                zero,
+            )
+        else:
+            inside, beyond = f"a >> (b & {last})", zero if dtype.kind == "uint" else f"a >> {last}"
+        return self._choose(f"({unsigned})b <= {last}", dtype, inside, beyond)
 
     def _real_remainder(self, op: str, dtype: DType) -> str:
         if op == "%":
@@ -166,10 +249,6 @@ class Support:
     def _integer_op(self, op: str, dtype: DType) -> str:
         """These never trap. A zero divisor has already failed a check if the result matters."""
         signed, unsigned = dtype.kind != "uint", self.type(_integer("uint", max(dtype.bits, 32), 1))
-        if op == "<<":
-            return f"({unsigned})b < {dtype.bits} ? ({unsigned})a << b : 0"
-        if op == ">>":
-            return f"({unsigned})b < {dtype.bits} ? a >> b : {'-(a < 0)' if signed else '0'}"
         if not signed:
             return f"b ? a {'/' if op in ('/', '//') else '%'} b : 0"
         if op in ("/", "%"):
@@ -180,47 +259,65 @@ class Support:
         return f"{quotient} - {inexact}" if op == "//" else f"{rest} + ({inexact} ? b : 0)"
 
     def cast(self, source: DType, dtype: DType) -> str:
-        def body() -> str:
-            saturates = source.is_float and dtype.is_integer
-            if dtype.lanes > 1 and saturates:
-                return self._by_lane(self.cast(source.element, dtype.element), dtype, 1)
-            if dtype.lanes > 1 and dtype.kind == "bool":
-                return self.mask("a != 0", source)
-            if dtype.lanes > 1:
-                return self._convert("-a" if source.kind == "bool" else "a", dtype)
-            plain = f"({self.type(dtype)})a"
-            if not saturates:
-                return plain
-            low, high = (self.literal(limit, dtype.stored) for limit in dtype.limits)
-            below, above = (self.literal(float(limit), source) for limit in dtype.limits)
-            return f"a != a ? 0 : a <= {below} ? {low} : a >= {above} ? {high} : {plain}"
+        """A conversion as C does it. A float must be in the range of an integer type."""
 
-        return self._function(f"to_{_suffix(dtype)}", dtype, [source], body)
+        def body() -> str:
+            if dtype.lanes == 1:
+                return f"({self.type(dtype)})a"
+            if dtype.kind == "bool":
+                return self.mask("a != 0", source)
+            return self._convert("-a" if source.kind == "bool" else "a", dtype)
+
+        return self._function(f"convert_{_suffix(dtype)}", dtype, [source], body)
 
     def call(self, function: str, dtype: DType, operands: Sequence[DType]) -> str:
+        source = operands[0]
+        if function == CAST_IN_RANGE:
+            return self.cast(source, dtype)
+        if function == REINTERPRET:
+            both = f"union {{ {self.type(source)} x; {self.type(dtype)} y; }}"
+            verb = f"bits_{_suffix(dtype)}"
+            return self._function(verb, dtype, operands, lambda: f"(({both}){{a}}).y")
+        if function == ANY_LANE:
+            lanes = " | ".join(f"a[{at}]" for at in range(source.lanes))
+            reduction = "defined(__clang__)", "__builtin_reduce_or(a)"
+            return self._function(function, dtype, operands, lambda: lanes, reduction)
+        return self._real_function(function, dtype, operands)
+
+    def _real_function(self, function: str, dtype: DType, operands: Sequence[DType]) -> str:
         def body() -> str:
-            if function == REINTERPRET:
-                return f"((union {{ {self.type(operands[0])} x; {self.type(dtype)} y; }}){{a}}).y"
-            if function == "neg" and dtype.is_float:
+            if function == "neg":
                 return "-a"
             if dtype.lanes > 1:
-                scalar = self.call(function, dtype.element, [t.element for t in operands])
+                scalar = self._real_function(function, dtype.element, [t.element for t in operands])
                 return self._by_lane(scalar, dtype, len(operands))
-            if function == "abs" and not dtype.is_float:
-                return (
-                    f"a < 0 ? {self.binary('-', dtype)}(0, a) : a" if dtype.kind != "bool" else "a"
-                )
-            name = "fabs" if function == "abs" else INTRINSICS[function].libm
-            return f"{_libm(str(name), dtype)}({', '.join('abc'[: len(operands)])})"
+            name = "fabs" if function == "abs" else str(INTRINSICS[function].libm)
+            return f"{_libm(name, dtype)}({', '.join('abc'[: len(operands)])})"
 
-        verb = f"as_{_suffix(dtype)}" if function == REINTERPRET else function
-        return self._function(verb, dtype, operands, body)
+        shortcut = None
+        if function in _ELEMENTWISE and dtype.lanes > 1:
+            name = INTRINSICS[function].libm or function
+            shortcut = f"__has_builtin(__builtin_elementwise_{name})", _builtin(name, "a")
+        return self._function(function, dtype, operands, body, shortcut)
+
+
+def _verb(operation: Expr) -> str:
+    match operation:
+        case Binary(op) | Compare(op):
+            return _OPERATOR_NAMES.get(op, op)
+        case Call(_, function) if function != REINTERPRET:
+            return function
+    return f"{'to' if isinstance(operation, Cast) else 'as'}_{_suffix(operation.dtype)}"
 
 
 def _suffix(dtype: DType) -> str:
     stored = dtype.stored
     element = "bool" if stored.kind == "bool" else f"{stored.kind[0]}{stored.bits}"
     return element if dtype.lanes == 1 else f"{element}x{dtype.lanes}"
+
+
+def _builtin(name: str, arguments: str) -> str:
+    return f"__builtin_elementwise_{name}({arguments})"
 
 
 def _integer(kind: str, bits: int, lanes: int) -> DType:

@@ -37,7 +37,7 @@ _LIBM = [
     "exp10",
     "ldexp",
     "sincos",
-    *filter(None, (f.libm for f in INTRINSICS.values())),
+    *sorted({f.libm for f in INTRINSICS.values() if f.libm}),
 ]
 _IMPORTS = {
     "libc.so.6": _LIBC.split(),

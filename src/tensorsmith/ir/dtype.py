@@ -36,6 +36,11 @@ class DType(str):
         return self.kind in ("float", "bfloat")
 
     @property
+    def is_half(self) -> bool:
+        """Whether this is float16 or bfloat16."""
+        return self.is_float and self.bits == 16
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint", "index")
 
@@ -119,7 +124,10 @@ def promote(a: DType, b: DType) -> DType:
 BOOL = _intern("bool", 1)
 INDEX = _intern("index", 1)
 UINT8 = _intern("uint8", 1)
+UINT16 = _intern("uint16", 1)
 INT32 = _intern("int32", 1)
 INT64 = _intern("int64", 1)
+FLOAT16 = _intern("float16", 1)
+BFLOAT16 = _intern("bfloat16", 1)
 FLOAT32 = _intern("float32", 1)
 FLOAT64 = _intern("float64", 1)

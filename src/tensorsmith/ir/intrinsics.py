@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Intrinsic:
-    """`libm` is the double-precision C function, for those that only take floats."""
+    """For those that only take floats, `libm` is the C function behind the float64 version."""
 
     evaluate: Callable[..., Any]
     libm: str | None = None
@@ -22,13 +22,19 @@ def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
+def _sigmoid(x: Any) -> Any:
+    wide = np.asarray(x, np.float64)
+    decay = np.exp(-np.abs(wide))
+    return np.where(wide < 0, decay, 1) / (1 + decay)
+
+
 _NAMED_AS_IN_C = {
     "sqrt": np.sqrt,
     "exp": np.exp,
     "expm1": np.expm1,
     "log": np.log,
     "log1p": np.log1p,
-    "pow": np.power,
+    "pow": np.float_power,  # np.power takes a square root for 0.5, which differs at -inf
     "erf": _erf,
     "sin": np.sin,
     "cos": np.cos,
@@ -52,9 +58,14 @@ INTRINSICS: dict[str, Intrinsic] = {
     "neg": Intrinsic(np.negative),
     "abs": Intrinsic(np.abs),
     "round": Intrinsic(np.rint, "rint"),
+    "sigmoid": Intrinsic(_sigmoid, "exp"),
     **{name: Intrinsic(function, name) for name, function in _NAMED_AS_IN_C.items()},
 }
 
 # Two more have no value of their own to compute:
 REINTERPRET = "reinterpret"  # the same bits as another type of the same width
 ARGUMENT_SIZE = "argument_size"  # (parameter, axis): a size of a tensor passed to an entry
+
+# These appear only inside expansions:
+ANY_LANE = "any_lane"  # one boolean for a whole vector of them
+CAST_IN_RANGE = "cast_in_range"  # a float, rounded toward zero, as an integer type that holds it

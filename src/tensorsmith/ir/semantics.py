@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith.ir.dtype import DType
+from tensorsmith.ir.dtype import FLOAT32, DType
 from tensorsmith.ir.expr import Binary, Call, Cast, Compare, Const, Expr
 from tensorsmith.ir.intrinsics import INTRINSICS, REINTERPRET
 
@@ -57,10 +57,12 @@ def apply(expr: Binary | Compare | Cast | Call, operands: Sequence[Any]) -> Any:
             case Call(dtype, function) if function == REINTERPRET:
                 return operands[0].view(dtype.numpy)
             case Call(_, function):
-                result = INTRINSICS[function].evaluate(*operands)
+                operation = INTRINSICS[function].evaluate
             case _:
-                result = _OPERATORS[expr.op](*operands)
-        return np.asarray(result).astype(expr.dtype.numpy, copy=False)
+                operation = _OPERATORS[expr.op]
+        if expr.children[0].dtype.is_half:
+            operands = [operand.astype(FLOAT32.numpy) for operand in operands]
+        return np.asarray(operation(*operands)).astype(expr.dtype.numpy, copy=False)
 
 
 def fold_constants(expr: Expr) -> Expr:

@@ -15,7 +15,7 @@ from tensorsmith.ir.stmt import Check, block, verbatim
 from tensorsmith.ir.traverse import captures, free_variables
 from tensorsmith.ir.verify import verify
 from tensorsmith.lang.lowering.nest import build_nest
-from tensorsmith.lang.lowering.passes import flatten, truncate_divisions
+from tensorsmith.lang.lowering.passes import expand_powers, flatten, truncate_divisions
 from tensorsmith.lang.lowering.placement import Placement
 from tensorsmith.lang.lowering.prefetch import spread_prefetches
 from tensorsmith.lang.lowering.vectorize import vectorize
@@ -54,7 +54,7 @@ def specialise(kernel: Kernel, vector_bytes: int) -> Kernel:
     simplify = _given([p for p in kernel.parameters if isinstance(p, Buffer)])
     body = simplify_loops(flatten(kernel.body), simplify)
     body = spread_prefetches(body)
-    body = vectorize(body, vector_bytes, simplify)
+    body = vectorize(expand_powers(body), vector_bytes, simplify)
     body = simplify_loops(body, simplify, unroll=True)
     body = truncate_divisions(body, simplify)
     result = replace(kernel, body=body)
