@@ -1,7 +1,9 @@
 """The operators. Each takes a graph's values, `te` tensors or NumPy arrays, and gives the same."""
 
+from tensorsmith.ops.activations import relu, sigmoid
 from tensorsmith.ops.convolution import conv
 from tensorsmith.ops.movement import concatenate, pad, reshape, transpose
+from tensorsmith.ops.normalization import batch_norm, softmax
 from tensorsmith.ops.pointwise import (
     add,
     cast,
@@ -11,15 +13,13 @@ from tensorsmith.ops.pointwise import (
     minimum,
     multiply,
     negative,
-    relu,
-    sigmoid,
     sqrt,
     subtract,
     tanh,
 )
 from tensorsmith.ops.pooling import average_pool, max_pool
 from tensorsmith.ops.products import matmul
-from tensorsmith.ops.reductions import batch_norm, max, mean, min, softmax, sum  # noqa: A004
+from tensorsmith.ops.reductions import max, mean, min, sum  # noqa: A004
 
 __all__ = [
     "add",

@@ -5,17 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 from tensorsmith.lang.schedule import Schedule, create_schedule
-from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.contraction import schedule_contraction
 from tensorsmith.schedules.dataflow import Dataflow
 from tensorsmith.schedules.elementwise import schedule_elementwise, source_order
 from tensorsmith.schedules.machine import Machine
 from tensorsmith.schedules.reduction import schedule_reduction
+from tensorsmith.schedules.rows import schedule_rows
 from tensorsmith.schedules.transformed import schedule_transformed
 from tensorsmith.target import Target, as_target
 
 # From the most specific to the most general. A rule gives the stages that it has scheduled.
-_REDUCTION_RULES = (schedule_transformed, schedule_contraction, schedule_reduction)
+_RULES = (
+    schedule_transformed,
+    schedule_contraction,
+    schedule_rows,
+    schedule_reduction,
+    schedule_elementwise,
+)
 
 
 def auto_schedule(ops: Any, target: str | Target = "cpu") -> Schedule:
@@ -26,12 +32,8 @@ def auto_schedule(ops: Any, target: str | Target = "cpu") -> Schedule:
     for stage in flow.stages:
         if stage.op.reduction is None and flow.is_movable(stage):
             flow.store_as(stage, source_order(flow, stage))
-    done: set[Stage] = set()
-    for stage in flow.stages:
-        for rule in _REDUCTION_RULES if stage.op.reduction is not None else ():
-            if stage not in done:
-                done.update(rule(flow, stage, machine))
-    for stage in flow.stages:
-        if stage not in done:
-            schedule_elementwise(flow, stage, machine)
+    for rule in _RULES:
+        for stage in reversed(flow.stages):
+            if stage not in flow.scheduled:
+                flow.scheduled.update(rule(flow, stage, machine))
     return schedule

@@ -22,6 +22,7 @@ class Dataflow:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
+        self.scheduled: set[Stage] = set()
         self._ops: dict[Stage, ComputeOp] = {}
         self._orders: dict[Tensor, list[int]] = {}
         for stage in reversed(schedule.stages):

@@ -28,10 +28,7 @@ def source_order(flow: Dataflow, stage: Stage) -> list[Axis]:
 
 
 def schedule_elementwise(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
-    axes = list(stage.op.axis)
-    if flow.is_movable(stage):
-        axes = source_order(flow, stage)
-    axes.sort(key=lambda axis: not is_unit(axis))
+    axes = memory_order(flow, stage)
     if not axes:
         return [stage]
     stage.reorder(*axes)
@@ -39,14 +36,25 @@ def schedule_elementwise(flow: Dataflow, stage: Stage, machine: Machine) -> list
     while start and _run_together(flow, stage, axes[start - 1], axes[start]):
         start -= 1
     outer, row = axes[:start], stage.fuse(*axes[start:])
-    if volume(outer) < ENOUGH_TASKS and (
-        not isinstance(row.extent, int) or row.extent > _ROW_PIECE
-    ):
+    long = not isinstance(row.extent, int) or row.extent > _ROW_PIECE
+    if long and volume(outer) < ENOUGH_TASKS:
         pieces, row = stage.split(row, _ROW_PIECE)
         outer.append(pieces)
     distribute(stage, outer, volume(axes))
     stage.vectorize(row)
     return [stage]
+
+
+def in_vectors(flow: Dataflow, stage: Stage) -> None:
+    """The loops of a stage that computes a small region inside another's loops."""
+    if axes := memory_order(flow, stage):
+        stage.reorder(*axes)
+        stage.vectorize(axes[-1])
+
+
+def memory_order(flow: Dataflow, stage: Stage) -> list[Axis]:
+    """The output axes as they are stored, after those of size 1."""
+    return sorted(stage.storage_order, key=lambda axis: not is_unit(axis))
 
 
 def _run_together(flow: Dataflow, stage: Stage, outer: Axis, inner: Axis) -> bool:

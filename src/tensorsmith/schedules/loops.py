@@ -48,7 +48,7 @@ def epilogue(flow: Dataflow, stage: Stage) -> tuple[Stage, Stage, dict[Axis, lis
     """
     reader = flow.sole_reader(stage)
     parts = reader and _factors(stage, reader, flow.reads(reader, stage))
-    if reader is None or parts is None or reader.relations or reader.kinds or reader.site:
+    if reader is None or parts is None or reader in flow.scheduled:
         cache = flow.cache_write(stage)
         return cache, stage, {a: [b] for a, b in zip(cache.op.axis, stage.op.axis, strict=True)}
     stage.set_scope("local")

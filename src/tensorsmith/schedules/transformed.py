@@ -48,7 +48,7 @@ class _Chain:
         if first is None or others or flow.sole_reader(first) is not spread:
             return None
         for stage in (first, spread, half, store):
-            if stage.op.reduce_axis or stage.kinds or stage.relations or len(stage.op.axis) != 4:
+            if stage.op.reduce_axis or stage in flow.scheduled or len(stage.op.axis) != 4:
                 return None
         reads = flow.reads(store, half)
         grid, column = digits(reads[0].indices[0]), reads[0].indices[-1]
