@@ -1,0 +1,69 @@
+"""Timing that the benchmarks share. Only ratios within one run mean anything: machines drift."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import tensorsmith as ts
+from tensorsmith import te
+
+
+def median_seconds(call: Callable[[], object], seconds: float) -> float:
+    """The median time of `call` over about `seconds`, after a warm-up of a third of that."""
+    times: list[float] = []
+    for budget in (seconds / 3, seconds):
+        times, deadline = [], time.perf_counter() + budget
+        while len(times) < 3 or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def in_process(script: str, request: Mapping[str, Any], threads: int = 1) -> Any:
+    """Run `script --worker REQUEST` in a new process, and parse the last line that it prints.
+
+    Engines that share a process disturb each other with their spinning threads.
+    """
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+    environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+    environment["ORT_DISABLE_TELEMETRY"] = "1"
+    command = [sys.executable, script, "--worker", json.dumps(request)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{dict(request)} failed:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A Markdown table, ready for docs/performance.md."""
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)
+
+
+def fma_peak() -> Callable[[], float]:
+    """A function that measures one core's multiply-adds a second, on a register tile in the cache."""
+    processor = ts.Target().processor
+    rows, columns = 6, processor.registers // 8 * processor.vector_bytes // 4
+    depth, repeats = 64, 4096
+    a, b = te.placeholder((depth, rows), name="a"), te.placeholder((depth, columns), name="b")
+    r, k = te.reduce_axis((0, repeats), "r"), te.reduce_axis((0, depth), "k")
+    c = te.compute((rows, columns), lambda i, j: te.sum(a[k, i] * b[k, j], axis=[r, k]), "c")
+    schedule = te.create_schedule(c.op)
+    tile = schedule[schedule.cache_write(c, "local")]
+    outer, inner = tile.split(k, 4)
+    tile.reorder(r, outer, inner, *tile.op.axis)
+    tile.unroll(inner)
+    tile.unroll(tile.op.axis[0])
+    tile.vectorize(tile.op.axis[1])
+    module = ts.build(schedule, [a, b, c])
+    arrays = [np.ones(tensor.shape, np.float32) for tensor in (a, b, c)]
+    return lambda: rows * columns * depth * repeats / median_seconds(lambda: module(*arrays), 0.15)

@@ -1,0 +1,83 @@
+"""Stages that work row by row, such as softmax and the normalisations.
+
+Each row goes through all the stages while it is in the cache, so memory is passed over once.
+"""
+
+from __future__ import annotations
+
+from tensorsmith.ir.expr import Axis
+from tensorsmith.lang.stage import Stage
+from tensorsmith.schedules.dataflow import Dataflow, is_unit
+from tensorsmith.schedules.elementwise import in_vectors, memory_order, source_order
+from tensorsmith.schedules.loops import distribute, unroll_reduction
+from tensorsmith.schedules.machine import Machine, volume
+from tensorsmith.schedules.reduction import contiguous_reduction, reduce_in_lanes
+
+_FEWEST_ROWS = 4
+_COLUMN_VECTORS = 4
+
+
+def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
+    """Schedule `stage` and the reductions that it broadcasts, if they share its outer axes."""
+    if stage.op.reduction is not None:
+        return []
+    members, shared = _row_stages(flow, stage)
+    axes = memory_order(flow, stage)
+    rows = [axis for axis in axes if axis in shared or is_unit(axis)]
+    within = [axis for axis in axes if axis not in set(rows)]
+    if not within or not any(member.op.reduce_axis for member in members):
+        return []
+    work = volume(axes) * len(members) // 2
+    if volume(rows) < _FEWEST_ROWS and volume(within) * 4 > machine.processor.l2_bytes:
+        return []
+    lanes = axes[-1]
+    if lanes in shared:
+        # The rows lie side by side in memory, so a vector takes one element from each.
+        rows[-1], lanes = stage.split(
+            lanes, _COLUMN_VECTORS * machine.lanes(stage.op.outputs[0].dtype)
+        )
+        within.append(lanes)
+    stage.reorder(*rows, *within)
+    stage.vectorize(lanes)
+    rows = distribute(stage, rows, work)
+    site = (stage, rows[-1]) if rows else None
+    for member in members:
+        if site:
+            member.compute_at(*site)
+        _inside_row(flow, member, machine, site)
+    return [stage, *members]
+
+
+def _row_stages(flow: Dataflow, last: Stage) -> tuple[list[Stage], set[Axis]]:
+    """The stages that only feed `last`, consumers first, and the axes of `last` that all keep."""
+    own: dict[Stage, dict[Axis, Axis]] = {last: {axis: axis for axis in last.op.axis}}
+    shared = set(last.op.axis)
+    for stage in reversed(flow.stages):
+        readers = flow.readers(stage)
+        free = stage not in flow.scheduled and flow.is_movable(stage)
+        if not free or not readers or not all(reader in own for reader in readers):
+            continue
+        reads = [(own[reader], load) for reader in readers for load in flow.reads(reader, stage)]
+        own[stage] = {
+            axis: stage.op.axis[at]
+            for axis in shared
+            for at in range(len(stage.op.axis))
+            if all(load.indices[at] is theirs.get(axis) for theirs, load in reads)
+        }
+        shared &= own[stage].keys()
+    return list(own)[1:], shared
+
+
+def _inside_row(
+    flow: Dataflow, stage: Stage, machine: Machine, site: tuple[Stage, Axis] | None
+) -> None:
+    if stage.op.reduction is None:
+        in_vectors(flow, stage)
+    elif (axis := contiguous_reduction(flow, stage, machine)) is not None:
+        reduce_in_lanes(stage, axis, machine, site)
+    elif stage.op.axis:
+        *others, lanes = order = source_order(flow, stage)
+        stage.reorder_storage(*order)
+        stage.reorder(*others, *stage.op.reduce_axis, lanes)
+        stage.vectorize(lanes)
+        unroll_reduction(stage, stage.op.reduce_axis)
