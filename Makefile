@@ -27,6 +27,7 @@ lint: $(VENV)/test.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(BIN)/python benchmarks/footprint.py
 
 clean:
 	rm -rf $(VENV) build dist

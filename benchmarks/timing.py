@@ -1,12 +1,13 @@
 """Timing that the benchmarks share. Only ratios within one run mean anything: machines drift."""
 
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,11 +43,11 @@ def in_process(script: str, request: Mapping[str, Any], threads: int = 1) -> Any
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """A Markdown table, ready for docs/performance.md."""
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print(flush=True)
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A Markdown table, ready for docs/performance.md. Each row appears as soon as it is known."""
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()
 
 
 def fma_peak() -> Callable[[], float]:

@@ -1,0 +1,136 @@
+"""Whole models against the peers: each engine in its own process, in alternating rounds."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from engines import ENGINES, Feed, convert_for_ncnn
+from timing import fma_peak, in_process, median_seconds, print_table
+
+import tensorsmith as ts
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    sizes: dict[str, int] = field(default_factory=dict)
+    is_cnn: bool = False
+
+
+CASES = {
+    "resnet18": Case("resnet18", is_cnn=True),
+    "resnet50": Case("resnet50", is_cnn=True),
+    "mobilenet_v2": Case("mobilenet_v2", is_cnn=True),
+    "minilm": Case("minilm", {"length": 128}),
+    "vit": Case("vit"),
+    "resnet18_batch8": Case("resnet18", {"batch": 8}, is_cnn=True),
+    "whisper_encoder": Case("whisper_encoder"),
+    "distilgpt2": Case("distilgpt2", {"length": 1, "past": 128}),
+    "minilm_int8": Case("minilm_int8", {"length": 128}),
+}
+
+
+def worker(engine: str, path: str, folder: str, threads: int, seconds: float) -> dict[str, float]:
+    call = ENGINES[engine](path, dict(np.load(Path(folder, "feed.npz"))), threads)
+    expected = np.load(Path(folder, "expected.npy"))
+    error = np.abs(call().reshape(expected.shape) - expected).max() / np.abs(expected).max()
+    return {"seconds": median_seconds(call, seconds), "error": float(error)}
+
+
+def pin_sizes(source: Path, feed: Feed, destination: Path) -> None:
+    """Every engine gets the model with the sizes of `feed` written into it."""
+    import onnx
+
+    model = onnx.load(source)
+    for info in model.graph.input:
+        if info.name in feed:
+            for dim, size in zip(info.type.tensor_type.shape.dim, feed[info.name].shape, strict=True):
+                dim.dim_value = size
+    onnx.save(model, destination)
+
+
+def multiply_adds(model: Path) -> int:
+    """What the model's convolutions and matmuls would take if computed directly."""
+    from tensorsmith.frontends import import_model
+    from tensorsmith.lang.tensor import ComputeOp, operations
+    from tensorsmith.schedules.machine import volume
+
+    nodes = import_model(model).nodes
+    stages = (op for node in nodes for op in operations(node.definition.results))
+    products = (op for op in stages if isinstance(op, ComputeOp) and op.reduce_axis and len(op.loads) == 2)
+    return sum(volume([*op.axis, *op.reduce_axis]) for op in products)
+
+
+def prepare(case: Case, engines: list[str], folder: Path) -> dict[str, Path]:
+    """The file that each engine loads. The inputs and ONNX Runtime's result are saved beside them."""
+    from models import MODELS
+
+    feed, model = MODELS[case.model].inputs(**case.sizes), folder / "model.onnx"
+    pin_sizes(MODELS[case.model].path(), feed, model)
+    np.savez(folder / "feed.npz", **feed)
+    np.save(folder / "expected.npy", ENGINES["ONNX Runtime"](str(model), feed, 1)())
+    files = {engine: model for engine in engines if engine != "ncnn"}
+    files["tensorsmith"] = folder / "model.so"
+    ts.compile(model).export_library(files["tensorsmith"])
+    if case.is_cnn and "ncnn" in engines:
+        files["ncnn"] = convert_for_ncnn(model, next(iter(feed.values())).shape)
+    return files
+
+
+def measure(name: str, options: argparse.Namespace, folder: Path) -> Iterator[list[Any]]:
+    files = prepare(CASES[name], options.engines, folder)
+    work, peak = multiply_adds(folder / "model.onnx"), fma_peak()
+    for threads in options.threads:
+        times: dict[str, list[float]] = {engine: [] for engine in files}
+        peaks, error = [], math.nan
+        for _ in range(options.rounds):
+            peaks.append(peak())
+            for engine, path in files.items():
+                request = {"engine": engine, "path": str(path), "folder": str(folder)}
+                request |= {"threads": threads, "seconds": options.seconds}
+                result = in_process(__file__, request, threads)
+                times[engine].append(result["seconds"])
+                error = result["error"] if engine == "tensorsmith" else error
+        medians = {engine: statistics.median(values) for engine, values in times.items()}
+        cells = [f"{medians[e] * 1e3:.1f}" if e in medians else "" for e in options.engines]
+        ours = medians.pop("tensorsmith")
+        ratios = (medians.get("ONNX Runtime", math.nan) / ours, min(medians.values()) / ours)
+        share = work / ours / (statistics.median(peaks) * threads)
+        yield [name, threads, *cells, *(f"{r:.2f}x" for r in ratios), f"{share:.0%}", f"{error:.0e}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.0, help="of timing in each round")
+    parser.add_argument("--peers", nargs="+", default=list(ENGINES)[1:], choices=list(ENGINES)[1:])
+    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        print(json.dumps(worker(**options.worker)))
+        return
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    options.engines = ["tensorsmith", *options.peers]
+
+    def rows() -> Iterator[list[Any]]:
+        for name in options.cases:
+            with tempfile.TemporaryDirectory() as folder:
+                yield from measure(name, options, Path(folder))
+
+    print(f"{ts.Target().processor.name}, {fma_peak()() * 2e-9:.0f} GFLOP/s a core. Times in ms.\n")
+    ratios = ["Over ONNX Runtime", "Over the fastest", "Share of peak", "Error"]
+    print_table(["Model", "Threads", *options.engines, *ratios], rows())
+
+
+if __name__ == "__main__":
+    main()
