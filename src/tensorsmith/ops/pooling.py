@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.ir.build import all_of, any_of, call, cast, maximum, minimum
-from tensorsmith.ir.dtype import FLOAT32, INT64, DType, promote
+from tensorsmith.ir.dtype import INT64, DType
 from tensorsmith.ir.expr import Axis, Dim, Expr
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.sizes import Shape, ceil_divide, normal, product, ravel, same_size, unravel
@@ -17,6 +17,7 @@ from tensorsmith.lang.reducers import CommReducer, max_over, min_over, sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
 from tensorsmith.ops.operator import operator, require
+from tensorsmith.ops.precision import widened
 from tensorsmith.ops.validate import per_axis, require_float, require_rank
 from tensorsmith.ops.windows import Pads, Steps, Window
 
@@ -112,13 +113,6 @@ def _pool(x: Tensor, window: Window, reducer: CommReducer, *, ceil: bool) -> Ten
     )
 
 
-def _widened(x: Tensor) -> Tensor:
-    """`x` in a type that is precise enough for sums."""
-    require_float(x)
-    wide = promote(x.dtype, FLOAT32)
-    return x if wide is x.dtype else elementwise("wide", lambda v: cast(wide, v), x)
-
-
 def _mean(totals: Tensor, dtype: DType, count: Callable[[int, Expr], Expr]) -> Tensor:
     """`totals`, each divided by the product of `count(axis, index)` over the spatial axes."""
 
@@ -183,6 +177,7 @@ def average_pool(
     count_include_pad: bool = False,
 ) -> Tensor:
     """The mean of each window. What overhangs the padding is never counted."""
+    require_float(x)
     window = _window(x, kernel, strides, pads, dilations)
 
     def count(at: int, index: Expr) -> Expr:
@@ -192,7 +187,7 @@ def average_pool(
         first, stop = ((end - start + step - 1) // step for end in (low, high))
         return maximum(minimum(stop, window.kernel[at]) - maximum(first, 0), 1)
 
-    return _mean(_pool(_widened(x), window, sum_over, ceil=ceil_mode), x.dtype, count)
+    return _mean(_pool(widened(x), window, sum_over, ceil=ceil_mode), x.dtype, count)
 
 
 @operator
@@ -207,6 +202,7 @@ def lp_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     """The `p`-norm of each window or, without a `kernel`, of each plane."""
+    require_float(x)
     if p <= 0:
         raise ArgumentError(f"p must be positive, got {p}")
 
@@ -216,7 +212,7 @@ def lp_pool(
     def root(v: Expr) -> Expr:
         return cast(x.dtype, call("sqrt", v) if p == 2 else v ** (1 / p))
 
-    powers = elementwise("powers", power, _widened(x))
+    powers = elementwise("powers", power, widened(x))
     if kernel is None:
         totals = _adaptive(x, [1] * (x.ndim - 2)).reduce(sum_over, powers)
     else:
@@ -228,12 +224,13 @@ def lp_pool(
 @operator
 def adaptive_average_pool(x: Tensor, output: Sequence[Dim]) -> Tensor:
     """The means of `output` regions per axis, which cover it and overlap by at most one element."""
+    require_float(x)
 
     def count(at: int, index: Expr) -> Expr:
         start, stop = _share(index, x.shape[2 + at], output[at])
         return stop - start
 
-    return _mean(_adaptive(x, output).reduce(sum_over, _widened(x)), x.dtype, count)
+    return _mean(_adaptive(x, output).reduce(sum_over, widened(x)), x.dtype, count)
 
 
 @operator

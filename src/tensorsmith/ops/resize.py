@@ -160,7 +160,7 @@ class _Axis:
 
 
 def scaled_size(size: Dim, scale: float) -> Dim:
-    """`size * scale` rounded down. A float32 that is as close as can be to 7 / 10 counts as that."""
+    """`size * scale` rounded down. The float32 that is closest to 7 / 10 counts as that."""
     if not 0 < scale < math.inf:
         raise ArgumentError(f"a scale must be positive, got {scale}")
     ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)

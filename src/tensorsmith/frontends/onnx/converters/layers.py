@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsmith import ops
-from tensorsmith.errors import ModelError, ShapeError, UnsupportedError
+from tensorsmith.errors import ModelError, ShapeError
 from tensorsmith.frontends.onnx.node import Node, converts
 from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.sizes import ceil_divide, different_size, format_shape, larger, normal, product
+from tensorsmith.ir.sizes import ceil_divide, different_size, format_shape, larger, normal
 from tensorsmith.ops import pooling
 from tensorsmith.ops.transposed import conv_transpose, spread_through
-from tensorsmith.ops.validate import normal_axis, per_axis, require_rank
+from tensorsmith.ops.validate import per_axis, require_rank
 from tensorsmith.ops.windows import Window
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
@@ -132,28 +132,3 @@ def _global_lp_pool(node: Node) -> Any:
 def _global_pool(node: Node) -> Any:
     reduction = ops.mean if node.proto.op_type == "GlobalAveragePool" else ops.max
     return reduction(node.input(0), list(range(2, node.input(0).ndim)), keepdims=True)
-
-
-@converts("BatchNormalization")
-def _batch_normalization(node: Node) -> Any:
-    if node.attribute("training_mode", 0) or not node.attribute("spatial", 1):
-        raise UnsupportedError("only inference with statistics per channel is supported")
-    return ops.batch_norm(*map(node.input, range(5)), epsilon=node.attribute("epsilon", 1e-5))
-
-
-@converts("Dropout")
-def _dropout(node: Node) -> Any:
-    if (training := node.known(2)) is not None and training.any():
-        raise UnsupportedError("training mode is not supported")
-    return node.input(0)
-
-
-@converts("Softmax")
-def _softmax(node: Node) -> Any:
-    x = node.input(0)
-    if node.opset >= 13:
-        return ops.softmax(x, node.attribute("axis", -1))
-    # Before opset 13 it spans all the axes from `axis` on.
-    axis = normal_axis(node.attribute("axis", 1), x.ndim)
-    rows = ops.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
-    return ops.reshape(ops.softmax(rows), x.shape)
