@@ -9,6 +9,7 @@ from typing import Any
 from tensorsmith import ops
 from tensorsmith.errors import ModelError, ShapeError
 from tensorsmith.frontends.onnx.node import Node, converts
+from tensorsmith.graph.graph import Value
 from tensorsmith.ir.expr import Dim
 from tensorsmith.ir.sizes import ceil_divide, different_size, format_shape, larger, normal
 from tensorsmith.ops import pooling
@@ -53,11 +54,11 @@ def _starts(node: Node, totals: Sequence[Dim]) -> list[Dim]:
     return [normal(total // 2 if upper else total - total // 2) for total in totals]
 
 
-def _kernel(node: Node) -> Sequence[Dim]:
+def _kernel(node: Node, weight: Value) -> Sequence[Dim]:
     """The spatial sizes of a convolution's weight."""
     require_rank(node.input(0), "the input", 3, math.inf)
-    require_rank(node.input(1), "the weight", node.input(0).ndim)
-    kernel = node.input(1).shape[2:]
+    require_rank(weight, "the weight", node.input(0).ndim)
+    kernel = weight.shape[2:]
     stated = node.attribute("kernel_shape", None) or kernel
     if len(stated) != len(kernel) or any(map(different_size, stated, kernel)):
         shapes = format_shape(stated), format_shape(kernel)
@@ -65,19 +66,22 @@ def _kernel(node: Node) -> Sequence[Dim]:
     return kernel
 
 
-def convolution_attributes(node: Node) -> dict[str, Any]:
-    return {"groups": node.attribute("group", 1), **_geometry(node, _kernel(node))}
+def convolution_attributes(node: Node, weight: Value) -> dict[str, Any]:
+    """The keyword arguments of `conv`, for a node whose first input is the image."""
+    return {"groups": node.attribute("group", 1), **_geometry(node, _kernel(node, weight))}
 
 
 @converts("Conv")
 def _conv(node: Node) -> Any:
-    return ops.conv(node.input(0), node.input(1), node.optional(2), **convolution_attributes(node))
+    x, weight = node.input(0), node.input(1)
+    return ops.conv(x, weight, node.optional(2), **convolution_attributes(node, weight))
 
 
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> Any:
     x, weight, bias = node.input(0), node.input(1), node.optional(2)
-    kernel, geometry, groups = _kernel(node), stated_geometry(node), node.attribute("group", 1)
+    kernel, geometry = _kernel(node, weight), stated_geometry(node)
+    groups = node.attribute("group", 1)
     extra = per_axis(node.attribute("output_padding", None) or 0, len(kernel), "output_padding", 0)
     sizes = node.attribute("output_shape", None)
     if not sizes and _auto_pad(node) not in _SAME:
