@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentError, BoundsError, DivisionError, UnsupportedError
+from tensorsmith.errors import UnsupportedError
 from tensorsmith.ir import semantics
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import (
@@ -22,21 +20,21 @@ from tensorsmith.ir.expr import (
     Checked,
     Compare,
     Const,
+    Dim,
     Expr,
     Load,
     Reduce,
     Select,
+    Var,
 )
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import ravel, static_shape
 from tensorsmith.ir.stmt import fill
+from tensorsmith.lang.interpret import FAILURES, Array, interpret
 from tensorsmith.lang.safety import Protector
-from tensorsmith.lang.tensor import ComputeOp, Tensor, operations
+from tensorsmith.lang.tensor import ComputeOp, LoopOp, Operation, Tensor, operations
 from tensorsmith.lang.transform import rectangular
 
-Array: TypeAlias = NDArray[Any]
-
-_FAILURES = {"IndexError": BoundsError, "ZeroDivisionError": DivisionError}
 _UFUNCS = {"+": np.add, "*": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
@@ -46,17 +44,24 @@ def evaluate(outputs: Sequence[Tensor], inputs: Mapping[Tensor, Array]) -> list[
     for op in operations(outputs):
         if isinstance(op, ComputeOp):
             arrays.update(zip(op.outputs, _compute(op, arrays), strict=True))
+        elif isinstance(op, LoopOp):
+            arrays.update({t: np.zeros(_known(op, t.shape), t.dtype.numpy) for t in op.outputs})
+            interpret(op.body, dict[Buffer | Var, Array](arrays.items()))
         elif not all(tensor in arrays for tensor in op.outputs):
             raise UnsupportedError(f"{op.name} has no value and no expression to evaluate")
     return [arrays[tensor] for tensor in outputs]
 
 
+def _known(op: Operation, sizes: Sequence[Dim]) -> tuple[int, ...]:
+    if (known := static_shape(sizes)) is None:
+        raise UnsupportedError(f"{op.name} has sizes that are not known yet")
+    return known
+
+
 def _compute(op: ComputeOp, arrays: Mapping[Buffer, Array]) -> list[Array]:
     body = rectangular(op.body, op.axis)
     axes = (*op.axis, *(body[0].axes if isinstance(body[0], Reduce) else ()))
-    extents = static_shape([axis.extent for axis in axes])
-    if extents is None:
-        raise UnsupportedError(f"{op.name} has sizes that are not known yet")
+    extents = _known(op, [axis.extent for axis in axes])
     shape = extents[: len(op.axis)]
     if 0 in shape:
         return [np.empty(shape, tensor.dtype.numpy) for tensor in op.outputs]
@@ -115,7 +120,7 @@ class _Grid:
                 if failed.any():
                     wrong, *values = np.broadcast_arrays(failed, *map(self.value, details))
                     text = fill(message, (value[wrong][0] for value in values))
-                    raise _FAILURES.get(failure, ArgumentError)(text)
+                    raise FAILURES[failure](text)
                 return self.value(value)
             case Binary() | Compare() | Cast() | Call():
                 operands = [self.value(child) for child in expr.children]

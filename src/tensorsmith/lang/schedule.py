@@ -113,7 +113,7 @@ class Schedule:
             raise stage._refuse("factor", f"{axis.name} is not a reduction axis")
         if not isinstance(factor_axis, int) or not -rank <= factor_axis < rank:
             raise stage._refuse("factor", f"the partial results have no axis {factor_axis!r}")
-        if stage.prefetches or any(self.computed_at(stage, leaf) for leaf in stage.leaves):
+        if stage.prefetches or stage.hosts:
             raise stage._refuse("factor", "its loops already hold other work", "use rfactor first")
         ends = [end for k in stage.op.reduce_axis for end in (k.first, k.extent)]
         moving = [var for var in free_variables(ends) if var in set(stage.op.reduce_axis)]
@@ -124,8 +124,7 @@ class Schedule:
 
     def _require_unscheduled(self, stage: Stage, action: str) -> None:
         stage._require_compute(action)
-        hosts = any(self.computed_at(stage, axis) for axis in stage.leaves)
-        if stage.relations or stage.kinds or stage.prefetches or stage.inlined or hosts:
+        if stage.relations or stage.kinds or stage.prefetches or stage.inlined or stage.hosts:
             raise stage._refuse(action, "its loops are already scheduled", "add the cache first")
 
     def _insert(self, op: ComputeOp, scope: Scope, at: int) -> Stage:

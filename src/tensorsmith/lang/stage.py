@@ -70,6 +70,11 @@ class Stage:
         """The loops, outermost first."""
         return list(self.leaves)
 
+    @property
+    def hosts(self) -> bool:
+        """Whether another stage is computed inside this one's loops."""
+        return any(other.site and other.site[0] is self for other in self.schedule.stages)
+
     def split(
         self, parent: Axis, factor: int | None = None, nparts: int | None = None
     ) -> tuple[Axis, Axis]:
@@ -173,7 +178,7 @@ class Stage:
             raise self._refuse("inline", "it is a reduction", "use compute_at")
         if any(not isinstance(reader.op, ComputeOp) for reader in self.schedule.readers(self)):
             raise self._refuse("inline", "explicit loops read it from memory")
-        if any(self.schedule.computed_at(self, axis) for axis in self.leaves):
+        if self.hosts:
             raise self._refuse("inline", "another stage is computed inside its loops")
         self.inlined, self.site = True, None
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import all_of, as_index, logical_not, minimum
-from tensorsmith.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Const, Expr, Load, Var
+from tensorsmith.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Const, Expr, Load, Select, Var
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import ceil_divide
 from tensorsmith.ir.stmt import NOTHING, Allocate, For, If, Let, Prefetch, Stmt, Store, block
@@ -24,6 +25,7 @@ from tensorsmith.lang.stage import Split, Stage
 from tensorsmith.lang.tensor import LoopOp, Tensor
 
 _CACHE_LINE = 64
+_MOST_TILE_SIZES = 8
 
 
 @dataclass(frozen=True)
@@ -129,15 +131,34 @@ class _Nest:
             var = Var(axis.name, start=ZERO, stop=extent)
             return For(var, extent, iteration(var, domain, scope.assuming(extent > 0)), kind)
 
+        if kind == "serial" and self._last_step_differs(axis, domain):
+            last = domain.extent(axis) - 1
+            final = _branch(last >= 0, scope, lambda s: iteration(last, domain, s))
+            return block(loop(last, domain), final)
         split = next((s for s in domain.undecided() if s.outer is axis), None)
         if split is None or kind == "parallel" or not _peels(split, domain, scope):
             return loop(domain.extent(axis), domain)
         extent, factor = domain.extent(split.whole), domain.factor(split)
-        tail = domain.with_extent(split.inner, scope.simplify(extent % factor))
-        return block(
-            loop(extent // factor, domain.with_extent(split.inner, factor)),
-            _branch(extent % factor > 0, scope, lambda s: iteration(extent // factor, tail, s)),
-        )
+
+        def tail(scope: _Scope) -> Stmt:
+            return _tile(
+                split, extent % factor, domain, scope, partial(iteration, extent // factor)
+            )
+
+        full = loop(extent // factor, domain.with_extent(split.inner, factor))
+        return block(full, _branch(extent % factor > 0, scope, tail))
+
+    def _last_step_differs(self, axis: Axis, domain: Domain) -> bool:
+        """Whether a reduction tests something that holds in all steps of `axis` but the last, as
+        that of `rfactor` does. With that step set apart, the others need no test."""
+        op = self._placement.compute(domain.stage)
+        if op.reduction is None or axis not in set(op.reduce_axis):
+            return False
+        source = op.reduction.sources[0]
+        if not isinstance(source, Select) or axis not in source.condition.variables:
+            return False
+        sooner = Simplifier().assuming(axis + 1 < axis.first + axis.extent)
+        return sooner.proves(source.condition)
 
     def _host(
         self, axis: Axis, domain: Domain, scope: _Scope, rest: Callable[[_Scope], Stmt]
@@ -220,7 +241,7 @@ def _fit_tiles(domain: Domain, scope: _Scope, inside: _Inside) -> Stmt:
     tile = domain.values[split.outer]
 
     def fitted(size: Expr) -> Callable[[_Scope], Stmt]:
-        return lambda s: _fit_tiles(domain.with_extent(split.inner, s.simplify(size)), s, inside)
+        return lambda s: _tile(split, size, domain, s, partial(_fit_tiles, inside=inside))
 
     if scope.simplify.proves(extent % factor == 0):
         return fitted(factor)(scope)
@@ -228,6 +249,23 @@ def _fit_tiles(domain: Domain, scope: _Scope, inside: _Inside) -> Stmt:
         return fitted(minimum(factor, extent - tile * factor))(scope)
     full, last = tile < extent // factor, all_of(tile == extent // factor, extent % factor > 0)
     return _branch(full, scope, fitted(factor), lambda s: fitted(extent % factor)(s.assuming(last)))
+
+
+def _tile(split: Split, size: Expr, domain: Domain, scope: _Scope, inside: _Inside) -> Stmt:
+    """Go on with a tile of `size` steps. A short one that is to be unrolled gets code for each
+    size that it can have, so that its accumulators stay in registers."""
+    size = scope.simplify(size)
+    low, high = scope.simplify.interval(size)
+    unrolled = domain.stage.kinds.get(split.inner) == "unrolled" and not split.inner.is_reduction
+    if low == high or high > _MOST_TILE_SIZES or not unrolled:
+        return inside(domain.with_extent(split.inner, size), scope)
+    chain: Stmt = NOTHING
+    for steps in map(as_index, range(1, int(high) + 1)):
+        if (test := scope.simplify(size == steps)) is not FALSE:
+            chain = If(
+                test, inside(domain.with_extent(split.inner, steps), scope.assuming(test)), chain
+            )
+    return chain
 
 
 def _prefetch(tensor: Tensor, demand: Demand, var: Expr, ahead: int, scope: _Scope) -> Stmt:

@@ -40,6 +40,7 @@ class Placement:
                     self.ops[stage] = op
         for stage in self.ops:
             self._check_site(stage)
+            self._check_prefetches(stage)
 
     def compute(self, stage: Stage) -> ComputeOp:
         op = self.ops[stage]
@@ -70,6 +71,15 @@ class Placement:
             return stage.site is not None and depths[stage.site[1]] >= depths[axis]
 
         return list(filter(inside, self.ops))
+
+    def _check_prefetches(self, stage: Stage) -> None:
+        for tensor, axis, _ in stage.prefetches:
+            source = stage.schedule[tensor]
+            if source in self.within(stage, axis):
+                raise ScheduleError(
+                    f"cannot prefetch {tensor.name} at the loop {axis.name} of {stage.op.name}: "
+                    "it is computed later, inside that loop"
+                )
 
     def _check_site(self, stage: Stage) -> None:
         if stage.site is None:
