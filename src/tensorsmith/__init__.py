@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from tensorsmith._version import __version__
 from tensorsmith.errors import Error
 from tensorsmith.runtime.module import Function, Module, load_module
+from tensorsmith.runtime.registry import get_global_func, register_global_func
+from tensorsmith.runtime.tensor import Device, Tensor, cpu, empty, from_dlpack, tensor
 from tensorsmith.target import Target
 
 if TYPE_CHECKING:
@@ -17,18 +19,26 @@ if TYPE_CHECKING:
     from tensorsmith.graph.graph import Graph
 
 __all__ = [
+    "Device",
     "Error",
     "Function",
     "Graph",
     "Module",
     "Target",
+    "Tensor",
     "__version__",
     "build",
     "compile",
+    "cpu",
+    "empty",
+    "from_dlpack",
+    "get_global_func",
     "load_module",
     "lower",
     "ops",
+    "register_global_func",
     "te",
+    "tensor",
 ]
 
 # The compiler is imported on first use, so that a program that only runs libraries starts quickly.

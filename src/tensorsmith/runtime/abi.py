@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_uint32, c_void_p
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tensorsmith import errors
 
 ABI_VERSION = 1
 CPU = 1
-TAG_INT, TAG_BOOL, TAG_FLOAT, TAG_TENSOR = 1, 2, 3, 7
+TAG_INT, TAG_BOOL, TAG_FLOAT, TAG_TENSOR, TAG_STRING, TAG_BYTES = 1, 2, 3, 7, 8, 9
+READ_ONLY = 1
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+DTYPES = (
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64"),
+)
 
 ERROR_TYPES: dict[str, type[errors.Error]] = {
     "IndexError": errors.BoundsError,
@@ -41,16 +53,24 @@ class Tensor(ctypes.Structure):
     )
 
 
+class Bytes(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", ctypes.c_size_t))
+
+
 class Payload(ctypes.Union):
     _fields_ = (("integer", c_int64), ("real", ctypes.c_double), ("pointer", c_void_p))
 
 
 class Value(ctypes.Structure):
-    _fields_ = (("tag", c_int32), ("reserved", c_uint32), ("payload", Payload))
+    _fields_ = (("tag", c_int32), ("flags", c_uint32), ("payload", Payload))
 
 
 class ErrorRecord(ctypes.Structure):
-    _fields_ = (("kind", c_char_p), ("message", ctypes.c_char * 1024))
+    _fields_ = (
+        ("kind", ctypes.c_char * 56),
+        ("cause", ctypes.c_uint64),
+        ("message", ctypes.c_char * 1024),
+    )
 
 
 Allocate = CFUNCTYPE(c_void_p, c_void_p, c_int32, DataType, c_int32, POINTER(c_int64))
@@ -60,8 +80,18 @@ class Allocator(ctypes.Structure):
     _fields_ = (("allocate", Allocate), ("user", c_void_p))
 
 
+HostFunction = CFUNCTYPE(
+    c_int32, c_void_p, c_char_p, POINTER(Value), c_int32, POINTER(Value), POINTER(ErrorRecord)
+)
+
+
 class Options(ctypes.Structure):
-    _fields_ = (("size", c_uint32), ("threads", c_int32))
+    _fields_ = (
+        ("size", c_uint32),
+        ("threads", c_int32),
+        ("host", HostFunction),
+        ("host_user", c_void_p),
+    )
 
 
 _CALL = (c_int32, c_void_p, c_int32, POINTER(Value), c_int32)
@@ -73,16 +103,57 @@ class Library(ctypes.Structure):
         ("size", c_uint32),
         ("describe", CFUNCTYPE(c_char_p)),
         ("last_error", CFUNCTYPE(POINTER(ErrorRecord))),
+        ("function_name", CFUNCTYPE(c_char_p, c_int32)),
+        ("parameter", CFUNCTYPE(c_void_p, c_int32, c_int32)),
+        ("find", CFUNCTYPE(c_int32, c_char_p)),
         ("create", CFUNCTYPE(c_int32, POINTER(Options), POINTER(c_void_p))),
         ("destroy", CFUNCTYPE(None, c_void_p)),
         ("threads", CFUNCTYPE(c_int32, c_void_p)),
-        ("find", CFUNCTYPE(c_int32, c_char_p)),
         ("call", CFUNCTYPE(*_CALL, POINTER(Allocator))),
         ("output_shapes", CFUNCTYPE(*_CALL, POINTER(c_int64))),
+        ("time", CFUNCTYPE(*_CALL, c_int64, POINTER(ctypes.c_double))),
+        ("extension", CFUNCTYPE(c_void_p, c_char_p)),
     )
 
-    def error(self) -> errors.Error:
-        """This thread's most recent failure, as an exception."""
-        record = self.last_error().contents
-        kind = ERROR_TYPES.get(record.kind.decode(), errors.ExecutionError)
-        return kind(record.message.decode(errors="replace"))
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
+
+
+@cache
+def data_type(dtype: np.dtype[Any]) -> DataType | None:
+    code = TYPE_CODES.get(dtype.name.rstrip("0123456789"))
+    return None if code is None else DataType(code, dtype.itemsize * 8 % 256, 1)
+
+
+def dtype_name(dtype: DataType) -> str:
+    kind = next((kind for kind, code in TYPE_CODES.items() if code == dtype.code), "unknown")
+    return kind if kind == "bool" else f"{kind}{dtype.bits}"
+
+
+def read_value(value: Value) -> Any:
+    """A value that a library made. A tensor becomes an array that borrows the library's memory."""
+    payload = value.payload
+    if value.tag == TAG_TENSOR:
+        array = _borrow(Tensor.from_address(payload.pointer))
+        array.flags.writeable = not value.flags & READ_ONLY
+        return array
+    if value.tag == TAG_STRING:
+        return ctypes.string_at(payload.pointer).decode(errors="replace")
+    numbers = {TAG_INT: payload.integer, TAG_BOOL: bool(payload.integer), TAG_FLOAT: payload.real}
+    return numbers.get(value.tag)
+
+
+def _borrow(dense: Tensor) -> NDArray[Any]:
+    shape, dtype = dense.shape[: dense.ndim], numpy_dtype(dtype_name(dense.dtype))
+    length = math.prod(shape) * dtype.itemsize
+    if not length:
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * length).from_address(dense.data + dense.byte_offset)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)

@@ -3,35 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.runtime import abi
+from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-@cache
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
-        return np.dtype(name)
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
-
-
-@cache
-def _data_type(dtype: np.dtype[Any]) -> abi.DataType | None:
-    code = abi.TYPE_CODES.get(re.sub(r"\d+$", "", dtype.name))
-    return None if code is None else abi.DataType(code, dtype.itemsize * 8 % 256, 1)
+from tensorsmith.runtime.dlpack import Capsule
 
 
 class Arguments:
@@ -55,13 +36,13 @@ class Arguments:
         label = f"{'output' if is_output else 'input'} {parameter.name!r}"
         if not isinstance(item, np.ndarray):
             if hasattr(item, "__dlpack__"):
-                return self._from_dlpack(item, label)
+                return self._from_dlpack(item, label, is_output=is_output)
             if is_output:
                 raise ArgumentTypeError(f"{label} must be an array, got {type(item).__name__}")
             item = _literal(item, parameter, label)
         if is_output and not item.flags.writeable:
             raise ArgumentError(f"{label} is read-only")
-        dtype = _data_type(item.dtype)
+        dtype = abi.data_type(item.dtype)
         if dtype is None:
             raise ArgumentTypeError(f"{label} has dtype {item.dtype}, expected {parameter.dtype}")
         if not item.dtype.isnative or any(stride % item.itemsize for stride in item.strides):
@@ -76,16 +57,12 @@ class Arguments:
         self._alive += item, tensor
         return ctypes.addressof(tensor)
 
-    def _from_dlpack(self, item: Any, label: str) -> int:
-        try:
-            capsule = (
-                item.detach() if getattr(item, "requires_grad", False) else item
-            ).__dlpack__()
-        except (BufferError, RuntimeError, TypeError) as error:
-            raise ArgumentTypeError(f"{label} cannot be shared through DLPack: {error}") from None
-        # The capsule stays unconsumed, so dropping it releases the tensor.
+    def _from_dlpack(self, item: Any, label: str, *, is_output: bool) -> int:
+        capsule = Capsule.of(item, label)
+        if is_output and capsule.is_read_only:
+            raise ArgumentError(f"{label} is read-only")
         self._alive.append(capsule)
-        return int(_capsule_pointer(capsule, b"dltensor"))
+        return ctypes.addressof(capsule.tensor)
 
 
 def _literal(item: Any, parameter: Parameter, label: str) -> np.ndarray[Any, Any]:

@@ -91,7 +91,7 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
         text = data[start + HEADER.size : start + HEADER.size + length]
     if version > FORMAT_VERSION:
         raise LibraryError(
-            f"{label} has format version {version}, and this tensorsmith reads up to {FORMAT_VERSION}",
+            f"{label} has format version {version}, expected {FORMAT_VERSION} at most",
             hint="upgrade tensorsmith",
         )
     try:

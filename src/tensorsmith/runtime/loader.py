@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
-import itertools
 import os
 import platform
 import weakref
 from typing import Any, BinaryIO
 
-from tensorsmith.errors import ArgumentError, LibraryError
+from tensorsmith.errors import ArgumentError, ExecutionError, LibraryError
 from tensorsmith.files import StrPath
-from tensorsmith.runtime import abi
-
-_loads = itertools.count()
+from tensorsmith.runtime import abi, registry
 
 
 class Instance:
@@ -39,9 +36,17 @@ class Instance:
         self.handle = ctypes.c_void_p()
         # At exit a daemon thread may be inside a call, and the system frees everything anyway.
         weakref.finalize(self, _unload, self.library, self.handle, shared._handle).atexit = False
-        options = abi.Options(ctypes.sizeof(abi.Options), threads or 0)
+        options = abi.Options(ctypes.sizeof(abi.Options), threads or 0, registry.HOST)
         if self.library.create(options, self.handle):
-            raise self.library.error()
+            raise self.error()
+
+    def error(self) -> BaseException:
+        """This thread's most recent failure, as an exception."""
+        record = self.library.last_error().contents
+        if record.cause:
+            return registry.claim_exception(record.cause)
+        kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
+        return kind(record.message.decode(errors="replace"))
 
 
 def _unload(library: abi.Library, instance: ctypes.c_void_p, shared: int) -> None:
@@ -50,12 +55,15 @@ def _unload(library: abi.Library, instance: ctypes.c_void_p, shared: int) -> Non
 
 
 def _unique_path(file: BinaryIO) -> str:
-    """A path to the open `file` that `dlopen` has never seen.
+    """A path to the open `file` that names no other file, now or later.
 
-    `dlopen` returns what it already has under a name, even if the file was replaced since. A new
-    spelling makes it look at the file, and the descriptor makes that the file we validated.
+    `dlopen` returns what it already has under a name, even if the file was replaced since. So the
+    path spells out the file's identity in slashes and dots, and the descriptor makes it the file
+    that we validated.
     """
     path = f"/proc/self/fd/{file.fileno()}"
     folder, name = os.path.split(path if os.path.exists(path) else os.path.abspath(file.name))
-    detour = "".join("/." if bit == "1" else "/" for bit in f"{next(_loads):b}")
+    status = os.fstat(file.fileno())
+    identity = f"{status.st_dev:064b}{status.st_ino:064b}"
+    detour = "".join("/." if bit == "1" else "/" for bit in identity)
     return f"{folder}{detour}/{name}"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -14,9 +16,12 @@ from numpy.typing import NDArray
 from tensorsmith.errors import ArgumentTypeError, UnknownNameError
 from tensorsmith.files import StrPath, open_file, replacing
 from tensorsmith.runtime import abi
-from tensorsmith.runtime.arguments import Arguments, numpy_dtype
+from tensorsmith.runtime.arguments import Arguments
+from tensorsmith.runtime.builtin import builtin
 from tensorsmith.runtime.description import Parameter, Signature, read_description, signatures
 from tensorsmith.runtime.loader import Instance
+from tensorsmith.runtime.tensor import Device, Tensor, require_cpu
+from tensorsmith.runtime.timing import Plan, Timings
 
 
 class _Image:
@@ -61,35 +66,69 @@ class Function:
         return f"<tensorsmith.Function {self._signature}>"
 
     def __call__(self, *arguments: Any) -> Any:
-        signature = self._signature
-        if len(arguments) == len(signature.parameters):
-            return self._call(Arguments(arguments, signature.parameters, signature.is_output), None)
-        if len(arguments) != len(self.inputs):
-            raise ArgumentTypeError(
-                f"{signature} takes {len(self.inputs)} inputs, alone or with "
-                f"{len(self.outputs)} outputs, got {len(arguments)} arguments"
-            )
-        results = self._produce(arguments)
-        return results[0] if len(results) == 1 else tuple(results)
+        results = self._builtin(*arguments)
+        if type(results) is not tuple:
+            results = self._recover(results, arguments)
+        return results[0] if len(results) == 1 else results or None
 
-    def _call(self, arguments: Arguments, allocator: abi.Allocator | None) -> None:
-        instance, values = self._image.instance, arguments.values
-        if instance.library.call(instance.handle, self._number, values, len(values), allocator):
-            raise instance.library.error()
+    @cached_property
+    def _builtin(self) -> Callable[..., Any]:
+        dtypes = [output.dtype for output in self.outputs]
+        return builtin(self._image.instance, self._number, dtypes)
 
-    def _produce(self, inputs: Sequence[Any]) -> list[NDArray[Any]]:
+    def _recover(self, verdict: Any, arguments: Sequence[Any]) -> tuple[NDArray[Any], ...]:
+        """Finish a call that the built-in failed or declined."""
+        if verdict is NotImplemented:
+            arguments = [item.__array__() if type(item) is Tensor else item for item in arguments]
+            verdict = self._builtin(*arguments)
+        if verdict is None:
+            raise self._image.instance.error()
+        return self._call(arguments) if verdict is NotImplemented else verdict
+
+    def _call(self, given: Sequence[Any]) -> tuple[NDArray[Any], ...]:
+        """The general route, which takes any tensor. Gives the outputs that it allocated."""
+        signature, instance = self._signature, self._image.instance
         results: dict[int, NDArray[Any]] = {}
 
         def allocate(_user: int, output: int, _dtype: Any, ndim: int, shape: Any) -> int | None:
+            dtype = abi.numpy_dtype(self.outputs[output].dtype)
             try:
-                results[output] = np.empty(shape[:ndim], numpy_dtype(self.outputs[output].dtype))
+                results[output] = np.empty(shape[:ndim], dtype)
             except (MemoryError, ValueError):
                 return None
             return results[output].ctypes.data
 
-        arguments = Arguments(inputs, self.inputs, [False] * len(inputs))
-        self._call(arguments, abi.Allocator(abi.Allocate(allocate)))
-        return [results[at] for at in range(len(self.outputs))]
+        if len(given) == len(signature.parameters):
+            arguments, allocator = Arguments(given, signature.parameters, signature.is_output), None
+        elif len(given) == len(self.inputs):
+            arguments = Arguments(given, self.inputs, [False] * len(given))
+            allocator = abi.Allocator(abi.Allocate(allocate))
+        else:
+            raise ArgumentTypeError(
+                f"{signature} takes {len(self.inputs)} inputs, alone or with "
+                f"{len(self.outputs)} outputs, got {len(given)} arguments"
+            )
+        values = arguments.values
+        if instance.library.call(instance.handle, self._number, values, len(values), allocator):
+            raise instance.error()
+        return tuple(results[at] for at in sorted(results))
+
+    def _time(self, plan: Plan, *given: Any) -> Timings:
+        signature, instance = self._signature, self._image.instance
+        # The first call also starts the threads and touches the memory.
+        if outputs := self._call(given):
+            sides = (iter(given), iter(outputs))
+            given = tuple(next(sides[is_output]) for is_output in signature.is_output)
+        arguments = Arguments(given, signature.parameters, signature.is_output)
+        call = (instance.handle, self._number, arguments.values, len(given))
+
+        def seconds_for(number: int) -> float:
+            seconds = ctypes.c_double()
+            if instance.library.time(*call, number, seconds):
+                raise instance.error()
+            return seconds.value
+
+        return plan.measure(seconds_for)
 
 
 class Module:
@@ -101,6 +140,9 @@ class Module:
             (name, Function(self._image, number, signature))
             for number, (name, signature) in enumerate(signatures(self._image.description).items())
         )
+        self._entry = self[self.entry_name]
+        self._input_names = [parameter.name for parameter in self._entry.inputs]
+        self._output_names = [parameter.name for parameter in self._entry.outputs]
 
     def __repr__(self) -> str:
         return f"<tensorsmith.Module with {', '.join(self.functions)}>"
@@ -120,22 +162,49 @@ class Module:
         return self.functions[name]
 
     def __call__(self, *arguments: Any) -> Any:
-        return self[self.entry_name](*arguments)
+        return self._entry(*arguments)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Run the entry function on named inputs. The results are new arrays, in its order."""
-        function = self[self.entry_name]
-        expected = f"the inputs are {', '.join(map(str, function.inputs)) or 'none'}"
+        function, names = self._entry, self._input_names
+        if type(inputs) is not dict or len(inputs) != len(names):
+            self._check_names(inputs)
+        try:
+            arguments = [*map(inputs.__getitem__, names)]
+        except KeyError:
+            self._check_names(inputs)
+            raise
+        results = function._builtin(*arguments)
+        if type(results) is not tuple:
+            results = function._recover(results, arguments)
+        return dict(zip(self._output_names, results))  # noqa: B905 (the keyword is slow)
+
+    def _check_names(self, inputs: Mapping[str, Any]) -> None:
+        expected = f"the inputs are {', '.join(map(str, self._entry.inputs)) or 'none'}"
         if not isinstance(inputs, Mapping):
             kind = type(inputs).__name__
             raise ArgumentTypeError(f"run takes a dict of named inputs, got {kind}", hint=expected)
-        names = [parameter.name for parameter in function.inputs]
-        if unknown := [name for name in inputs if name not in names]:
-            raise UnknownNameError(f"there is no input {unknown[0]!r}", hint=expected)
-        if missing := [name for name in names if name not in inputs]:
+        if unknown := [name for name in inputs if name not in self._input_names]:
+            raise UnknownNameError(f"there is no input {unknown[0]!r}", hint=expected) from None
+        if missing := [name for name in self._input_names if name not in inputs]:
             raise UnknownNameError(f"the input {missing[0]!r} is missing", hint=expected)
-        results = function._produce([inputs[name] for name in names])
-        return {p.name: result for p, result in zip(function.outputs, results, strict=True)}
+
+    def time_evaluator(
+        self,
+        name: str,
+        device: Device | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timings]:
+        """A function that takes the arguments of `name` and times it, in native code.
+
+        After one untimed call it makes `repeat` runs of `number` calls, and raises `number` until a
+        run lasts `min_repeat_ms`. Its result has `results`, `mean`, `median`, `min`, `max` and
+        `std`, in seconds per call.
+        """
+        require_cpu(device)
+        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms))
 
     def export_library(self, path: StrPath) -> None:
         """Write the library to `path`. A file already there stays whole until the new one is."""

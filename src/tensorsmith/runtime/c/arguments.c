@@ -1,35 +1,7 @@
 /* Checks the arguments of a call against the function's parameters. */
-#include <stdio.h>
-
 #include "runtime.h"
 
 enum { TAG_TENSOR_OBJECT = 70, OBJECT_HEADER = 24 };
-
-/* Returned by value, so that a message can hold several. */
-typedef struct Text {
-  char text[256];
-} Text;
-
-static Text dtype_text(TSDataType dtype) {
-  static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
-  Text name = {"bool"};
-  if (dtype.code == TS_BOOL) return name;
-  int used = snprintf(name.text, sizeof name.text, "%s%d",
-                      dtype.code < TS_BOOL ? kinds[dtype.code] : "an unknown type of width ",
-                      dtype.bits);
-  if (dtype.lanes != 1) snprintf(name.text + used, 16, "x%d", dtype.lanes);
-  return name;
-}
-
-static Text shape_text(int32_t ndim, const int64_t* shape) {
-  Text out = {"("};
-  size_t used = 1;
-  for (int32_t axis = 0; axis < ndim && used < sizeof out.text - 32; ++axis) {
-    used += (size_t)snprintf(out.text + used, 24, axis ? ", %lld" : "%lld", (long long)shape[axis]);
-  }
-  snprintf(out.text + used, 3, ndim == 1 ? ",)" : ")");
-  return out;
-}
 
 static const char* role(const TSParameter* parameter) {
   return parameter->is_output ? "output" : "input";
@@ -38,7 +10,7 @@ static const char* role(const TSParameter* parameter) {
 static int32_t wrong_shape(TSContext* context, const TSParameter* parameter, const TSTensor* tensor,
                            const char* expected) {
   return ts_raise(&context->error, "ShapeError", "%s '%s' has shape %s, expected %s",
-                  role(parameter), parameter->name, shape_text(tensor->ndim, tensor->shape).text,
+                  role(parameter), parameter->name, ts_shape_text(tensor->ndim, tensor->shape).text,
                   expected);
 }
 
@@ -47,7 +19,7 @@ static int32_t bind_tensor(TSContext* context, const TSParameter* parameter, con
   TSError* error = &context->error;
   if ((value->tag != TS_TAG_TENSOR && value->tag != TAG_TENSOR_OBJECT) || !value->as.pointer) {
     return ts_raise(error, "TypeError", "%s '%s' must be a tensor of %s with shape %s",
-                    role(parameter), parameter->name, dtype_text(parameter->dtype).text,
+                    role(parameter), parameter->name, ts_dtype_text(parameter->dtype).text,
                     parameter->shape_text);
   }
   const TSTensor* tensor =
@@ -55,11 +27,14 @@ static int32_t bind_tensor(TSContext* context, const TSParameter* parameter, con
   TSDataType dtype = tensor->dtype, wanted = parameter->dtype;
   if (dtype.code != wanted.code || dtype.bits != wanted.bits || dtype.lanes != wanted.lanes) {
     return ts_raise(error, "TypeError", "%s '%s' has dtype %s, expected %s", role(parameter),
-                    parameter->name, dtype_text(dtype).text, dtype_text(wanted).text);
+                    parameter->name, ts_dtype_text(dtype).text, ts_dtype_text(wanted).text);
   }
   if (tensor->device.type != TS_CPU) {
     return ts_raise(error, "ValueError", "%s '%s' is on a device of DLPack type %d, expected the CPU",
                     role(parameter), parameter->name, tensor->device.type);
+  }
+  if (parameter->is_output && value->flags & TS_READ_ONLY) {
+    return ts_raise(error, "ValueError", "output '%s' is read-only", parameter->name);
   }
   if (tensor->ndim > 0 && !tensor->shape) {
     return ts_raise(error, "ValueError", "%s '%s' has no shape", role(parameter), parameter->name);
@@ -86,14 +61,14 @@ static int32_t bind_scalar(TSContext* context, const TSParameter* parameter, con
   }
   if (value->tag != TS_TAG_INT && value->tag != TS_TAG_BOOL) {
     return ts_raise(&context->error, "TypeError", "input '%s' must be a scalar of type %s",
-                    parameter->name, dtype_text(dtype).text);
+                    parameter->name, ts_dtype_text(dtype).text);
   }
   int64_t integer = value->as.integer;
   int bits = dtype.code == TS_BOOL ? 1 : dtype.bits - (dtype.code == TS_INT);
   int64_t magnitude = dtype.code == TS_INT && integer < 0 ? ~integer : integer;
   if (!is_real && bits < 64 && (uint64_t)magnitude >> bits) {
     return ts_raise(&context->error, "ValueError", "input '%s' is %lld, which does not fit in %s",
-                    parameter->name, (long long)integer, dtype_text(dtype).text);
+                    parameter->name, (long long)integer, ts_dtype_text(dtype).text);
   }
   argument->integer = integer;
   argument->real = (double)integer;
@@ -102,18 +77,15 @@ static int32_t bind_scalar(TSContext* context, const TSParameter* parameter, con
 
 static int32_t wrong_count(TSContext* context, const TSFunction* function, int32_t count,
                            bool inputs_only) {
-  char names[512] = "";
+  TSText names = {""};
   int32_t wanted = 0;
-  for (size_t i = 0, used = 0; i < (size_t)function->count; ++i) {
+  for (int32_t i = 0; i < function->count; ++i) {
     if (inputs_only && function->parameters[i].is_output) continue;
-    if (used < sizeof names) {
-      used += (size_t)snprintf(names + used, sizeof names - used, wanted ? ", %s" : "%s",
-                               function->parameters[i].name);
-    }
+    ts_list(&names, function->parameters[i].name);
     ++wanted;
   }
   return ts_raise(&context->error, "TypeError", "%s takes %d arguments (%s), got %d",
-                  function->name, wanted, names, count);
+                  function->name, wanted, names.text, count);
 }
 
 int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
@@ -147,14 +119,14 @@ int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64
     if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes)) {
       return ts_raise(&context->error, "ShapeError",
                       "these inputs would give output '%s' the impossible shape %s",
-                      parameter->name, shape_text(parameter->ndim, shape).text);
+                      parameter->name, ts_shape_text(parameter->ndim, shape).text);
     }
   }
   if (argument->tensor) {
     for (int32_t axis = 0; axis < parameter->ndim; ++axis) {
       if (argument->shape[axis] == shape[axis]) continue;
       return wrong_shape(context, parameter, argument->tensor,
-                         shape_text(parameter->ndim, shape).text);
+                         ts_shape_text(parameter->ndim, shape).text);
     }
     return 0;
   }
@@ -174,5 +146,5 @@ int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64
       allocator->allocate(allocator->user, output, parameter->dtype, parameter->ndim, shape);
   if (argument->data || !bytes) return 0;
   return ts_raise(&context->error, "MemoryError", "cannot allocate output '%s' with shape %s",
-                  parameter->name, shape_text(parameter->ndim, shape).text);
+                  parameter->name, ts_shape_text(parameter->ndim, shape).text);
 }

@@ -1,13 +1,19 @@
-/* Recording errors. */
+/* Recording errors, and the words for them. */
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "runtime.h"
 
 TSError* ts_thread_error(void) {
   static _Thread_local TSError error;
-  if (!error.kind) error.kind = "";
   return &error;
+}
+
+static int32_t set_kind(TSError* error, const char* kind) {
+  snprintf(error->kind, sizeof error->kind, "%s", kind);
+  error->cause = 0;
+  return -1;
 }
 
 int32_t ts_raise(TSError* error, const char* kind, const char* format, ...) {
@@ -15,8 +21,7 @@ int32_t ts_raise(TSError* error, const char* kind, const char* format, ...) {
   va_start(values, format);
   vsnprintf(error->message, sizeof error->message, format, values);
   va_end(values);
-  error->kind = kind;
-  return -1;
+  return set_kind(error, kind);
 }
 
 int32_t ts_fail(TSContext* context, const char* kind, const char* message, const int64_t* details) {
@@ -32,6 +37,33 @@ int32_t ts_fail(TSContext* context, const char* kind, const char* message, const
     }
   }
   *out = '\0';
-  context->error.kind = kind;
-  return -1;
+  return set_kind(&context->error, kind);
+}
+
+TSText ts_dtype_text(TSDataType dtype) {
+  static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
+  TSText name = {"bool"};
+  if (dtype.code == TS_BOOL) return name;
+  int used = snprintf(name.text, sizeof name.text, "%s%d",
+                      dtype.code < TS_BOOL ? kinds[dtype.code] : "an unknown type of width ",
+                      dtype.bits);
+  if (dtype.lanes != 1) snprintf(name.text + used, 16, "x%d", dtype.lanes);
+  return name;
+}
+
+TSText ts_shape_text(int32_t ndim, const int64_t* shape) {
+  TSText out = {"("};
+  size_t used = 1;
+  for (int32_t axis = 0; axis < ndim && used < sizeof out.text - 32; ++axis) {
+    used += (size_t)snprintf(out.text + used, 24, axis ? ", %lld" : "%lld", (long long)shape[axis]);
+  }
+  snprintf(out.text + used, 3, ndim == 1 ? ",)" : ")");
+  return out;
+}
+
+void ts_list(TSText* list, const char* item) {
+  size_t used = strlen(list->text), room = sizeof list->text - used;
+  if ((size_t)snprintf(list->text + used, room, used ? ", %s" : "%s", item) >= room) {
+    memcpy(list->text + sizeof list->text - sizeof "...", "...", sizeof "...");
+  }
 }

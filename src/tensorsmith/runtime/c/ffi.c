@@ -1,6 +1,7 @@
 /* The tvm-ffi calling convention, through which TVM's clients call the library. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -36,18 +37,22 @@ int32_t ts_ffi_call(int32_t function, const TSValue* arguments, int32_t count) {
   return instance && !ts_call(instance, function, arguments, count, NULL) ? 0 : raise_in_host();
 }
 
-typedef struct Bytes {
-  const char* data;
-  size_t size;
-} Bytes;
-
-typedef struct String {
+typedef struct ObjectHeader {
   uint64_t counts; /* strong references in the low half, weak ones in the high half */
   int32_t tag;
   uint32_t padding;
-  void (*release)(void* object, int flags);
-  Bytes bytes;
-} String;
+  _Alignas(8) void (*release)(void* object, int flags);
+} ObjectHeader;
+
+typedef struct StringObject {
+  ObjectHeader header;
+  TSBytes bytes;
+} StringObject;
+
+typedef struct ErrorObject {
+  ObjectHeader header;
+  TSBytes kind, message;
+} ErrorObject;
 
 static void release_string(void* object, int flags) {
   enum { FREE_BLOCK = 2 };
@@ -56,17 +61,55 @@ static void release_string(void* object, int flags) {
 
 int32_t ts_ffi_string(const char* text, TSValue* result) {
   enum { TAG_STRING = 65 };
-  typedef int (*Construct)(const Bytes* bytes, TSValue* result);
-  Bytes bytes = {text, strlen(text)};
+  typedef int (*Construct)(const TSBytes* bytes, TSValue* result);
+  TSBytes bytes = {text, strlen(text)};
   /* The host's copy can outlive this library; the object made below cannot. */
   Construct construct = (Construct)host_function("TVMFFIStringFromByteArray");
   if (construct) return construct(&bytes, result);
-  String* string = malloc(sizeof *string);
+  StringObject* string = malloc(sizeof *string);
   if (!string) {
     ts_raise(ts_thread_error(), "MemoryError", "cannot allocate a string");
     return raise_in_host();
   }
-  *string = (String){(uint64_t)1 << 32 | 1, TAG_STRING, 0, release_string, bytes};
+  *string = (StringObject){{(uint64_t)1 << 32 | 1, TAG_STRING, 0, release_string}, bytes};
   *result = (TSValue){.tag = TAG_STRING, .as.pointer = string};
   return 0;
+}
+
+static void release_in_host(void* object) {
+  ((int (*)(void*))host_function("TVMFFIObjectDecRef"))(object);
+}
+
+static int32_t take_host_error(TSError* error) {
+  ErrorObject* raised = NULL;
+  ((void (*)(ErrorObject**))host_function("TVMFFIErrorMoveFromRaised"))(&raised);
+  if (!raised) return -1;
+  ts_raise(error, "", "%.*s", (int)raised->message.size, (const char*)raised->message.data);
+  snprintf(error->kind, sizeof error->kind, "%.*s", (int)raised->kind.size,
+           (const char*)raised->kind.data);
+  release_in_host(raised);
+  return -1;
+}
+
+/* The default instance finds global functions in tvm-ffi's registry. */
+int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments, int32_t count,
+                         TSValue* result, TSError* error) {
+  (void)user;
+  enum { FIRST_OBJECT_TAG = 64 };
+  typedef int (*Find)(const TSBytes* name, void** function);
+  typedef int (*Call)(void* function, TSValue* arguments, int32_t count, TSValue* result);
+  Find find_global = (Find)host_function("TVMFFIFunctionGetGlobal");
+  void* function = NULL;
+  if (find_global && find_global(&(TSBytes){name, strlen(name)}, &function)) {
+    return take_host_error(error);
+  }
+  if (!function) return ts_raise(error, "KeyError", "no global function is registered as '%s'", name);
+  TSValue plain[count + 1]; /* tvm-ffi has no flags */
+  for (int32_t i = 0; i < count; ++i) plain[i] = (TSValue){arguments[i].tag, 0, arguments[i].as};
+  int failed = ((Call)host_function("TVMFFIFunctionCall"))(function, plain, count, result);
+  int32_t status = failed ? take_host_error(error) : 0;
+  if (result->tag >= FIRST_OBJECT_TAG) release_in_host(result->as.pointer);
+  if (result->tag > TS_TAG_FLOAT) *result = (TSValue){0};
+  release_in_host(function);
+  return status;
 }

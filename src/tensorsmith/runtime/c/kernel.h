@@ -2,8 +2,7 @@
 #ifndef TENSORSMITH_KERNEL_H
 #define TENSORSMITH_KERNEL_H
 
-#include <stdbool.h>
-
+#define TS_NO_LOADER
 #include "tensorsmith.h"
 
 #define TS_EXPORT __attribute__((visibility("default")))
@@ -27,14 +26,9 @@ void ts_pop(TSContext* context, void* memory);
 typedef int32_t (*TSTask)(TSContext* context, const void* closure, int64_t begin, int64_t end);
 int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_t count);
 
-typedef struct TSParameter {
-  const char* name;
-  TSDataType dtype;
-  int32_t ndim;         /* -1 for a scalar */
-  const int64_t* shape; /* -1 where the entry's own code checks the size */
-  const char* shape_text;
-  bool is_output;
-} TSParameter;
+/* Calls the function that the host registered as `name`. `result` may be null. */
+int32_t ts_call_host(TSContext* context, const char* name, const TSValue* arguments, int32_t count,
+                     TSValue* result);
 
 /* An argument that has passed the runtime's checks. `data` is dense and overlaps no output. */
 typedef struct TSArgument {

@@ -1,6 +1,8 @@
 /* The interface of tensorsmith.h: instances and calls. */
+#define _POSIX_C_SOURCE 200809L
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "runtime.h"
 
@@ -8,10 +10,26 @@ static const char* describe(void) { return ts_program.description; }
 
 static const TSError* last_error(void) { return ts_thread_error(); }
 
-static int32_t create(const TSOptions* options, TSInstance** result) {
+static const char* function_name(int32_t function) {
+  return function >= 0 && function < ts_program.count ? ts_program.functions[function].name : NULL;
+}
+
+static const TSParameter* parameter(int32_t function, int32_t position) {
+  if (!function_name(function)) return NULL;
+  const TSFunction* found = &ts_program.functions[function];
+  return position >= 0 && position < found->count ? &found->parameters[position] : NULL;
+}
+
+static int32_t create(const TSOptions* given, TSInstance** result) {
   TSError* error = ts_thread_error();
   TS_TRY(ts_check_processor(error));
-  long threads = options ? options->threads : 0;
+  TSOptions options = {0};
+  if (given && given->size < offsetof(TSOptions, host)) {
+    return ts_raise(error, "ValueError", "the options' `size` is %u, expected sizeof(TSOptions)",
+                    given->size);
+  }
+  if (given) memcpy(&options, given, given->size < sizeof options ? given->size : sizeof options);
+  long threads = options.threads;
   const char* setting = threads ? NULL : getenv("TENSORSMITH_THREADS");
   if (setting && *setting) {
     char* rest;
@@ -27,6 +45,8 @@ static int32_t create(const TSOptions* options, TSInstance** result) {
   TSInstance* instance = calloc(1, sizeof *instance);
   if (!instance) return ts_raise(error, "MemoryError", "cannot allocate an instance");
   instance->threads = threads ? (int32_t)threads : ts_usable_cores();
+  instance->host = options.host;
+  instance->host_user = options.host_user;
   *result = instance;
   return 0;
 }
@@ -42,9 +62,12 @@ static int32_t threads(const TSInstance* instance) { return instance->threads; }
 
 static int32_t find(const char* name) {
   for (int32_t i = 0; i < ts_program.count; ++i) {
-    if (!strcmp(ts_program.functions[i].name, name)) return i;
+    if (!strcmp(function_name(i), name)) return i;
   }
-  return ts_raise(ts_thread_error(), "KeyError", "the library has no function '%s'", name);
+  TSText names = {""};
+  for (int32_t i = 0; i < ts_program.count; ++i) ts_list(&names, function_name(i));
+  return ts_raise(ts_thread_error(), "KeyError", "there is no function '%s'; the functions are %s",
+                  name, names.text);
 }
 
 static int32_t run(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
@@ -59,7 +82,7 @@ static int32_t run(TSContext* context, TSFrame* frame, const TSValue* values, in
 }
 
 static const TSFunction* function_at(int32_t index) {
-  if (index >= 0 && index < ts_program.count) return &ts_program.functions[index];
+  if (function_name(index)) return &ts_program.functions[index];
   ts_raise(ts_thread_error(), "ValueError", "there is no function number %d", index);
   return NULL;
 }
@@ -96,11 +119,46 @@ static int32_t output_shapes(TSInstance* instance, int32_t function, const TSVal
   return enter(instance, frame, inputs, count);
 }
 
+static int64_t library_nanoseconds(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static int32_t time_calls(TSInstance* instance, int32_t function, const TSValue* arguments,
+                          int32_t count, int64_t number, double* seconds) {
+  int64_t start = library_nanoseconds();
+  for (int64_t i = 0; i < number; ++i) TS_TRY(ts_call(instance, function, arguments, count, NULL));
+  *seconds = 1e-9 * (double)(library_nanoseconds() - start);
+  return 0;
+}
+
+static const void* extension(const char* name) {
+  return strcmp(name, "cpython.1") ? NULL : &ts_python_extension;
+}
+
+int32_t ts_call_host(TSContext* context, const char* name, const TSValue* arguments, int32_t count,
+                     TSValue* result) {
+  const TSInstance* instance = context->workspace->instance;
+  TSError* error = &context->error;
+  if (!instance->host) {
+    return ts_raise(error, "KeyError", "no global function is registered as '%s'", name);
+  }
+  TSValue unwanted;
+  result = result ? result : &unwanted;
+  *result = (TSValue){0};
+  error->kind[0] = error->message[0] = '\0';
+  error->cause = 0;
+  if (!instance->host(instance->host_user, name, arguments, count, result, error)) return 0;
+  return *error->kind ? -1 : ts_raise(error, "RuntimeError", "the host's '%s' failed", name);
+}
+
 static _Atomic(TSInstance*) default_instance;
 
 TSInstance* ts_default_instance(void) {
   TSInstance *current = atomic_load(&default_instance), *fresh = NULL;
-  if (current || create(NULL, &fresh)) return current;
+  static const TSOptions options = {.size = sizeof options, .host = ts_call_tvm_host};
+  if (current || create(&options, &fresh)) return current;
   if (atomic_compare_exchange_strong(&default_instance, &current, fresh)) return fresh;
   destroy(fresh);
   return current;
@@ -114,8 +172,20 @@ __attribute__((destructor)) static void unload(void) {
 
 TS_EXPORT const TSLibrary* tensorsmith_library(void) {
   static const TSLibrary library = {
-      TS_ABI_VERSION, sizeof(TSLibrary), describe, last_error, create,
-      destroy,        threads,           find,     ts_call,    output_shapes,
+      .abi_version = TS_ABI_VERSION,
+      .size = sizeof(TSLibrary),
+      .describe = describe,
+      .last_error = last_error,
+      .function_name = function_name,
+      .parameter = parameter,
+      .find = find,
+      .create = create,
+      .destroy = destroy,
+      .threads = threads,
+      .call = ts_call,
+      .output_shapes = output_shapes,
+      .time = time_calls,
+      .extension = extension,
   };
   return &library;
 }

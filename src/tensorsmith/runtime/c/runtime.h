@@ -15,6 +15,8 @@ typedef struct TSWorkspace TSWorkspace;
 
 struct TSInstance {
   int32_t threads;
+  TSHostFunction host;
+  void* host_user;
   _Atomic(TSPool*) pool;
   _Atomic(TSWorkspace*) workspaces;
 };
@@ -47,6 +49,14 @@ TSError* ts_thread_error(void);
 __attribute__((cold, format(printf, 3, 4))) int32_t ts_raise(TSError* error, const char* kind,
                                                              const char* format, ...);
 
+/* Returned by value, so that a message can hold several. */
+typedef struct TSText {
+  char text[256];
+} TSText;
+TSText ts_dtype_text(TSDataType dtype);
+TSText ts_shape_text(int32_t ndim, const int64_t* shape);
+void ts_list(TSText* list, const char* item); /* appends, with a comma */
+
 /* workspace.c */
 void* ts_allocate_aligned(size_t bytes);
 TSWorkspace* ts_borrow_workspace(TSInstance* instance);
@@ -67,6 +77,18 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
 /* staging.c */
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame);
 void ts_unstage_outputs(const TSFrame* frame);
+
+/* ffi.c */
+int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments, int32_t count,
+                         TSValue* result, TSError* error);
+
+/* python.c */
+typedef struct TSPythonExtension {
+  void* python; /* the loader fills this in */
+  size_t python_bytes;
+  void (*call)(void);
+} TSPythonExtension;
+extern const TSPythonExtension ts_python_extension;
 
 /* library.c */
 int32_t ts_call(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,

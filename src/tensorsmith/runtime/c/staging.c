@@ -24,11 +24,38 @@ static bool is_dense(const TSTensor* tensor) {
   return true;
 }
 
-static bool repeats_elements(const TSTensor* tensor) {
-  for (int32_t axis = 0; tensor->strides && axis < tensor->ndim; ++axis) {
-    if (tensor->shape[axis] > 1 && tensor->strides[axis] == 0) return true;
+static int64_t step_along(const TSTensor* tensor, int32_t axis) {
+  return tensor->strides[axis] < 0 ? -tensor->strides[axis] : tensor->strides[axis];
+}
+
+/* False if each axis steps past all that the axes with smaller steps reach. */
+static bool may_repeat_elements(const TSTensor* tensor) {
+  for (int32_t axis = 0; axis < tensor->ndim; ++axis) {
+    int64_t reach = 0, step = step_along(tensor, axis);
+    for (int32_t inner = 0; inner < tensor->ndim; ++inner) {
+      if (inner == axis || step_along(tensor, inner) > step) continue;
+      reach += step_along(tensor, inner) * (tensor->shape[inner] - 1);
+    }
+    if (tensor->shape[axis] > 1 && step <= reach) return true;
   }
   return false;
+}
+
+typedef struct Span {
+  uintptr_t begin, end;
+} Span;
+
+/* The addresses between a tensor's lowest and highest byte. */
+static Span span_of(const TSTensor* tensor) {
+  if (!tensor || !dense_bytes(tensor)) return (Span){0, 0};
+  uintptr_t first = (uintptr_t)first_element(tensor);
+  if (!tensor->strides) return (Span){first, first + (uintptr_t)dense_bytes(tensor)};
+  Span span = {first, first + (uintptr_t)element_bytes(tensor)};
+  for (int32_t axis = 0; axis < tensor->ndim; ++axis) {
+    int64_t bytes = tensor->strides[axis] * (tensor->shape[axis] - 1) * element_bytes(tensor);
+    *(bytes < 0 ? &span.begin : &span.end) += (uintptr_t)bytes;
+  }
+  return span;
 }
 
 /* Copies the axes from `axis` on, in either direction. Returns the end of the dense side. */
@@ -48,19 +75,12 @@ static char* copy(const TSTensor* tensor, int32_t axis, char* strided, char* den
   return dense + bytes;
 }
 
-static int32_t stage(TSContext* context, TSArgument* argument, bool is_output) {
+static int32_t stage(TSContext* context, TSArgument* argument) {
   const TSTensor* tensor = argument->tensor;
   argument->data = ts_push(context, dense_bytes(tensor));
   if (!argument->data) return -1;
-  if (!is_output) copy(tensor, 0, first_element(tensor), argument->data, true);
+  copy(tensor, 0, first_element(tensor), argument->data, true);
   return 0;
-}
-
-static bool overlap(const TSArgument* a, const TSArgument* b) {
-  if (!a->tensor || !b->tensor) return false;
-  uintptr_t x = (uintptr_t)a->data, y = (uintptr_t)b->data;
-  uintptr_t x_bytes = (uintptr_t)dense_bytes(a->tensor), y_bytes = (uintptr_t)dense_bytes(b->tensor);
-  return x_bytes && y_bytes && x < y + y_bytes && y < x + x_bytes;
 }
 
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
@@ -74,22 +94,27 @@ int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
     if (!tensor->data) {
       return ts_raise(&context->error, "ValueError", "'%s' has no data", parameters[i].name);
     }
-    if (parameters[i].is_output && repeats_elements(tensor)) {
+    bool dense = is_dense(tensor);
+    if (parameters[i].is_output && !dense && may_repeat_elements(tensor)) {
       return ts_raise(&context->error, "ValueError",
-                      "output '%s' is a broadcast view, whose elements share memory",
-                      parameters[i].name);
+                      "output '%s' is a view whose elements share memory", parameters[i].name);
     }
     bool aligned = ((uintptr_t)arguments[i].data & (uintptr_t)(element_bytes(tensor) - 1)) == 0;
-    if (!aligned || !is_dense(tensor)) TS_TRY(stage(context, &arguments[i], parameters[i].is_output));
+    if (!aligned || !dense) TS_TRY(stage(context, &arguments[i]));
   }
   for (int32_t i = 0; i < frame->function->count; ++i) {
-    for (int32_t j = 0; parameters[i].is_output && j < frame->function->count; ++j) {
-      if (i == j || !overlap(&arguments[i], &arguments[j])) continue;
+    if (!parameters[i].is_output || !arguments[i].tensor) continue;
+    Span written = span_of(arguments[i].tensor);
+    for (int32_t j = 0; j < frame->function->count; ++j) {
+      if (i == j) continue;
+      Span other = span_of(arguments[j].tensor);
+      if (written.begin >= other.end || other.begin >= written.end) continue;
       if (parameters[j].is_output) {
-        return ts_raise(&context->error, "ValueError", "outputs '%s' and '%s' share memory",
+        return ts_raise(&context->error, "ValueError", "outputs '%s' and '%s' overlap in memory",
                         parameters[i].name, parameters[j].name);
       }
-      TS_TRY(stage(context, &arguments[j], false));
+      bool is_staged = arguments[j].data != first_element(arguments[j].tensor);
+      if (!is_staged) TS_TRY(stage(context, &arguments[j]));
     }
   }
   return 0;

@@ -1,15 +1,17 @@
 /* The C interface of a library compiled by tensorsmith.
  *
  * A library exports `tensorsmith_library`, which gives a table of functions. There is nothing to
- * link against: open the library, look that symbol up, and call through the table. Later versions
- * of the interface only append to the structures here.
+ * link against: open the library with `ts_open`, and call through the table. Later versions of the
+ * interface only append to the structures here.
  *
- * Functions that return an int32_t give 0 on success. On failure they give -1, and `last_error`
- * says why. All may be called from any number of threads at once.
+ * Functions that return an int32_t give -1 on failure, and `last_error` then says why. Except where
+ * noted, all may be called from any number of threads at once.
  */
 #ifndef TENSORSMITH_H
 #define TENSORSMITH_H
 
+#include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
@@ -46,18 +48,27 @@ typedef struct TSTensor {
   uint64_t byte_offset;
 } TSTensor;
 
-/* An argument, laid out and tagged as in tvm-ffi. */
+typedef struct TSBytes {
+  const void* data;
+  size_t size;
+} TSBytes;
+
+/* An argument or a result, laid out and tagged as in tvm-ffi. Pointers are borrowed. */
 enum {
   TS_TAG_NONE = 0,
   TS_TAG_INT = 1,
   TS_TAG_BOOL = 2,
   TS_TAG_FLOAT = 3,
-  TS_TAG_TENSOR = 7 /* `as.pointer` is a TSTensor, borrowed for the call */
+  TS_TAG_TENSOR = 7, /* points to a TSTensor */
+  TS_TAG_STRING = 8, /* points to UTF-8 that ends with a zero */
+  TS_TAG_BYTES = 9   /* points to a TSBytes */
 };
+
+enum { TS_READ_ONLY = 1 }; /* a tensor that the callee must not write */
 
 typedef struct TSValue {
   int32_t tag;
-  uint32_t reserved; /* zero */
+  uint32_t flags;
   union {
     int64_t integer;
     double real;
@@ -66,9 +77,19 @@ typedef struct TSValue {
 } TSValue;
 
 typedef struct TSError {
-  const char* kind; /* the name of a Python exception, such as "ValueError" */
+  char kind[56];  /* the name of a Python exception, such as "ValueError" */
+  uint64_t cause; /* what a failing host function put here, or else 0 */
   char message[1024];
 } TSError;
+
+typedef struct TSParameter {
+  const char* name;
+  TSDataType dtype;
+  int32_t ndim;           /* -1 for a scalar */
+  const int64_t* shape;   /* -1 for a size that is open */
+  const char* shape_text; /* such as "(batch, 1000)" */
+  bool is_output;
+} TSParameter;
 
 /* Provides outputs to a call that was given inputs only. `allocate` returns room for a dense
  * tensor, aligned for its elements, or null to fail the call. An empty tensor may get null. */
@@ -78,9 +99,16 @@ typedef struct TSAllocator {
   void* user;
 } TSAllocator;
 
+/* Runs the host's function `name` for compiled code, on any of the call's threads. It may set
+ * `result` to a number. To fail the call, it fills in `error` and returns -1. */
+typedef int32_t (*TSHostFunction)(void* user, const char* name, const TSValue* arguments,
+                                  int32_t count, TSValue* result, TSError* error);
+
 typedef struct TSOptions {
-  uint32_t size;   /* sizeof(TSOptions) */
-  int32_t threads; /* 0: TENSORSMITH_THREADS, or else one per core that the process may use */
+  uint32_t size;       /* sizeof(TSOptions) */
+  int32_t threads;     /* 0: TENSORSMITH_THREADS, or else one per core that the process may use */
+  TSHostFunction host; /* may be null */
+  void* host_user;
 } TSOptions;
 
 /* Threads and working memory. Both are taken at first use and kept until `destroy`. */
@@ -96,6 +124,13 @@ typedef struct TSLibrary {
   /* The calling thread's most recent failure. */
   const TSError* (*last_error)(void);
 
+  /* Functions and their parameters are numbered from 0. Past the last, these give null. */
+  const char* (*function_name)(int32_t function);
+  const TSParameter* (*parameter)(int32_t function, int32_t position);
+
+  /* The number of the function `name`. */
+  int32_t (*find)(const char* name);
+
   /* Fails if this processor lacks a feature that the library needs. `options` may be null. */
   int32_t (*create)(const TSOptions* options, TSInstance** instance);
 
@@ -105,9 +140,6 @@ typedef struct TSLibrary {
   /* The number of threads that a call on `instance` may use. */
   int32_t (*threads)(const TSInstance* instance);
 
-  /* The number of the function `name`, or -1. */
-  int32_t (*find)(const char* name);
-
   /* Pass every parameter in order, or only the inputs and an allocator. */
   int32_t (*call)(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                   const TSAllocator* allocator);
@@ -116,6 +148,13 @@ typedef struct TSLibrary {
    * function or reading the inputs' data. A size that depends on data is -1. */
   int32_t (*output_shapes)(TSInstance* instance, int32_t function, const TSValue* inputs,
                            int32_t count, int64_t* sizes);
+
+  /* Calls the function `number` times with every parameter, and gives the time of all the calls. */
+  int32_t (*time)(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
+                  int64_t number, double* seconds);
+
+  /* An interface that is no part of this one, or null if the library has none of that name. */
+  const void* (*extension)(const char* name);
 } TSLibrary;
 
 /* The type of the exported `tensorsmith_library`. */
