@@ -26,6 +26,8 @@ class Arguments:
         for value, item, parameter, out in zip(
             self.values, given, parameters, is_output, strict=True
         ):
+            if item is None and parameter.optional:
+                continue
             if parameter.shape is None:
                 _set_scalar(value, item, parameter)
             else:

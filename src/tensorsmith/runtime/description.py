@@ -20,15 +20,19 @@ HEADER = struct.Struct("<16sIIQ")
 
 @dataclass(frozen=True)
 class Parameter:
-    """An input or output. A size is an int, or a string if it is open. A scalar's shape is None."""
+    """An input or output. A size is an int, or a string if it is open. A scalar's shape is None.
+
+    An optional input has a default, which it takes when it is None or left out.
+    """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
+    optional: bool = False
 
     def __str__(self) -> str:
         sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
-        return f"{self.name}: {self.dtype}{sizes}"
+        return f"{self.name}: {self.dtype}{sizes}" + (" (optional)" if self.optional else "")
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ def signatures(description: dict[str, Any]) -> dict[str, Signature]:
 
 def _parameter(item: dict[str, Any]) -> Parameter:
     shape = None if item["shape"] is None else tuple(item["shape"])
-    return Parameter(item["name"], item["dtype"], shape)
+    return Parameter(item["name"], item["dtype"], shape, item.get("optional", False))
 
 
 def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:

@@ -80,10 +80,17 @@ class Function:
         """Finish a call that the built-in failed or declined."""
         if verdict is NotImplemented:
             arguments = [item.__array__() if type(item) is Tensor else item for item in arguments]
+            arguments = self._with_defaults(arguments)
             verdict = self._builtin(*arguments)
         if verdict is None:
             raise self._image.instance.error()
         return self._call(arguments) if verdict is NotImplemented else verdict
+
+    def _with_defaults(self, given: Sequence[Any]) -> Sequence[Any]:
+        left_out = self.inputs[len(given) :]
+        if left_out and all(parameter.optional for parameter in left_out):
+            return [*given, *[None] * len(left_out)]
+        return given
 
     def _call(self, given: Sequence[Any]) -> tuple[NDArray[Any], ...]:
         """The general route, which takes any tensor. Gives the outputs that it allocated."""
@@ -115,6 +122,7 @@ class Function:
 
     def _time(self, plan: Plan, *given: Any) -> Timings:
         signature, instance = self._signature, self._image.instance
+        given = tuple(self._with_defaults(given))
         # The first call also starts the threads and touches the memory.
         if outputs := self._call(given):
             sides = (iter(given), iter(outputs))
@@ -167,27 +175,29 @@ class Module:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         """Run the entry function on named inputs. The results are new arrays, in its order."""
         function, names = self._entry, self._input_names
-        if type(inputs) is not dict or len(inputs) != len(names):
-            self._check_names(inputs)
         try:
-            arguments = [*map(inputs.__getitem__, names)]
+            is_plain = type(inputs) is dict and len(inputs) == len(names)
+            arguments = [*map(inputs.__getitem__, names)] if is_plain else None
         except KeyError:
-            self._check_names(inputs)
-            raise
+            arguments = None
+        arguments = arguments or self._in_order(inputs)
         results = function._builtin(*arguments)
         if type(results) is not tuple:
             results = function._recover(results, arguments)
         return dict(zip(self._output_names, results))  # noqa: B905 (the keyword is slow)
 
-    def _check_names(self, inputs: Mapping[str, Any]) -> None:
+    def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
         expected = f"the inputs are {', '.join(map(str, self._entry.inputs)) or 'none'}"
         if not isinstance(inputs, Mapping):
             kind = type(inputs).__name__
             raise ArgumentTypeError(f"run takes a dict of named inputs, got {kind}", hint=expected)
         if unknown := [name for name in inputs if name not in self._input_names]:
-            raise UnknownNameError(f"there is no input {unknown[0]!r}", hint=expected) from None
-        if missing := [name for name in self._input_names if name not in inputs]:
+            raise UnknownNameError(f"there is no input {unknown[0]!r}", hint=expected)
+        if missing := [
+            p.name for p in self._entry.inputs if not p.optional and p.name not in inputs
+        ]:
             raise UnknownNameError(f"the input {missing[0]!r} is missing", hint=expected)
+        return [inputs.get(name) for name in self._input_names]
 
     def time_evaluator(
         self,

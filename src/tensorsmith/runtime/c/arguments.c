@@ -96,17 +96,29 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
                     "the inputs of %s do not determine the sizes of its outputs; pass the outputs too",
                     function->name);
   }
-  int32_t wanted = function->count;
-  for (int32_t i = 0; inputs_only && i < function->count; ++i) {
-    wanted -= function->parameters[i].is_output;
-  }
-  if (count != wanted) return wrong_count(context, function, count, inputs_only);
+  int32_t wanted = 0, optional = 0;
   for (int32_t i = 0; i < function->count; ++i) {
+    wanted += !(inputs_only && function->parameters[i].is_output);
+    optional += function->parameters[i].is_optional;
+  }
+  if (count > wanted || count < wanted - optional) {
+    return wrong_count(context, function, count, inputs_only);
+  }
+  int32_t optional_given = optional - (wanted - count);
+  for (int32_t i = 0, optional_seen = 0; i < function->count; ++i) {
     const TSParameter* parameter = &function->parameters[i];
-    frame->arguments[i] = (TSArgument){0};
+    TSArgument* argument = &frame->arguments[i];
+    *argument = (TSArgument){0};
     if (inputs_only && parameter->is_output) continue;
-    TS_TRY((parameter->ndim < 0 ? bind_scalar : bind_tensor)(context, parameter, values++,
-                                                             &frame->arguments[i]));
+    optional_seen += parameter->is_optional;
+    const TSValue* value = parameter->is_optional && optional_seen > optional_given ? NULL : values++;
+    if (parameter->is_optional && (!value || value->tag == TS_TAG_NONE)) {
+      const TSDefault* fallback = &function->defaults[optional_seen - 1];
+      argument->data = (char*)frame->weights + fallback->offset;
+      argument->shape = fallback->shape;
+    } else {
+      TS_TRY((parameter->ndim < 0 ? bind_scalar : bind_tensor)(context, parameter, value, argument));
+    }
   }
   return 0;
 }

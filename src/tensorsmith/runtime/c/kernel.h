@@ -22,6 +22,10 @@ __attribute__((cold)) int32_t ts_fail(TSContext* context, const char* kind, cons
 __attribute__((malloc, assume_aligned(64))) void* ts_push(TSContext* context, int64_t bytes);
 void ts_pop(TSContext* context, void* memory);
 
+/* The call's block number `slot`, 64-byte aligned, for values whose size depends on data. A block
+ * that must grow to hold `bytes` moves, and keeps its first `kept` bytes. Null means failure. */
+void* ts_reserve(TSContext* context, int64_t slot, int64_t bytes, int64_t kept);
+
 /* Runs `task` on ranges that together cover 0 up to `count`. */
 typedef int32_t (*TSTask)(TSContext* context, const void* closure, int64_t begin, int64_t end);
 int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_t count);
@@ -52,12 +56,18 @@ typedef struct TSFrame {
 /* Checks the caller's tensor for `parameter` against `shape`, or has one allocated. */
 int32_t ts_output(TSContext* context, TSFrame* frame, int32_t parameter, const int64_t* shape);
 
+typedef struct TSDefault {
+  int64_t offset; /* in the weights */
+  const int64_t* shape;
+} TSDefault;
+
 struct TSFunction {
   const char* name;
   int32_t (*entry)(TSContext* context, TSFrame* frame);
   const TSParameter* parameters;
   int32_t count;
   bool needs_outputs; /* some size can be read only from an output */
+  const TSDefault* defaults; /* one for each optional input */
 };
 
 typedef struct TSProgram {

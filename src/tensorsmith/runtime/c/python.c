@@ -104,6 +104,10 @@ static bool from_python(Object* item, const TSParameter* parameter, Array* array
   Object* type = python.PyObject_Type(item);
   python.Py_DecRef(type);
   array->buffer.owner = NULL;
+  if (item == python.none && parameter->is_optional) {
+    *value = (TSValue){0};
+    return true;
+  }
   if (parameter->ndim >= 0) {
     if (type != python.array_type) return false;
     if (!python.PyObject_GetBuffer(item, &array->buffer, BUFFER_STRIDES_AND_FORMAT)) {

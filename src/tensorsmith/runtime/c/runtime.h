@@ -26,11 +26,17 @@ typedef struct TSBlock {
   size_t bytes;
 } TSBlock;
 
+/* Blocks are kept from call to call. */
+typedef struct TSBlocks {
+  TSBlock* items;
+  int32_t count;
+} TSBlocks;
+
 struct TSContext {
   _Alignas(TS_CACHE_LINE) TSWorkspace* workspace;
-  TSBlock* blocks; /* one for each depth of ts_push, kept from call to call */
+  TSBlocks pushed;   /* by depth */
+  TSBlocks reserved; /* by slot */
   int32_t depth;
-  int32_t capacity;
   TSError error;
 };
 

@@ -42,6 +42,11 @@ bool ts_workspaces_idle(const TSInstance* instance) {
   return true;
 }
 
+static void free_blocks(const TSBlocks* blocks) {
+  for (int32_t i = 0; i < blocks->count; ++i) free(blocks->items[i].memory);
+  free(blocks->items);
+}
+
 void ts_free_workspaces(TSInstance* instance) {
   TSWorkspace* workspace = atomic_exchange(&instance->workspaces, NULL);
   while (workspace) {
@@ -49,11 +54,8 @@ void ts_free_workspaces(TSInstance* instance) {
     /* One still borrowed belongs to a thread that a fork left behind, in any state. */
     if (!atomic_load(&workspace->borrowed)) {
       for (int32_t i = 0; i < instance->threads; ++i) {
-        TSContext* context = &workspace->contexts[i];
-        for (int32_t depth = 0; depth < context->capacity; ++depth) {
-          free(context->blocks[depth].memory);
-        }
-        free(context->blocks);
+        free_blocks(&workspace->contexts[i].pushed);
+        free_blocks(&workspace->contexts[i].reserved);
       }
       free(workspace);
     }
@@ -61,32 +63,52 @@ void ts_free_workspaces(TSInstance* instance) {
   }
 }
 
-static bool add_depths(TSContext* context) {
-  int32_t capacity = 2 * context->capacity + 8;
-  TSBlock* blocks = realloc(context->blocks, (size_t)capacity * sizeof *blocks);
-  if (!blocks) return false;
-  memset(blocks + context->capacity, 0, (size_t)(capacity - context->capacity) * sizeof *blocks);
-  context->blocks = blocks;
-  context->capacity = capacity;
+static bool add_blocks(TSBlocks* blocks, int32_t index) {
+  int32_t count = 2 * index + 8;
+  TSBlock* items = realloc(blocks->items, (size_t)count * sizeof *items);
+  if (!items) return false;
+  memset(items + blocks->count, 0, (size_t)(count - blocks->count) * sizeof *items);
+  *blocks = (TSBlocks){items, count};
   return true;
 }
 
-void* ts_push(TSContext* context, int64_t bytes) {
+static bool grow_block(TSBlock* block, size_t bytes, size_t kept) {
+  kept = kept < block->bytes ? kept : block->bytes;
+  if (!kept) {
+    free(block->memory);
+    *block = (TSBlock){0};
+  }
+  /* A block that keeps its contents is being appended to, and doubling keeps that linear. */
+  if (bytes < 2 * block->bytes) bytes = 2 * block->bytes;
+  void* memory = ts_allocate_aligned(bytes);
+  if (!memory) return false;
+  if (kept) memcpy(memory, block->memory, kept);
+  free(block->memory);
+  *block = (TSBlock){memory, bytes};
+  return true;
+}
+
+TS_INLINE void* block_of(TSContext* context, TSBlocks* blocks, int32_t index, int64_t bytes,
+                         int64_t kept) {
   bool possible = bytes >= 0 && (uint64_t)bytes <= (uint64_t)PTRDIFF_MAX;
-  if (possible && (context->depth < context->capacity || add_depths(context))) {
-    TSBlock* block = &context->blocks[context->depth];
-    if (!block->memory || block->bytes < (size_t)bytes) {
-      free(block->memory);
-      *block = (TSBlock){ts_allocate_aligned((size_t)bytes), (size_t)bytes};
-    }
-    if (block->memory) {
-      ++context->depth;
-      return block->memory;
-    }
+  if (possible && (index < blocks->count || add_blocks(blocks, index))) {
+    TSBlock* block = &blocks->items[index];
+    bool fits = block->memory && block->bytes >= (size_t)bytes;
+    if (fits || grow_block(block, (size_t)bytes, (size_t)kept)) return block->memory;
   }
   ts_raise(&context->error, "MemoryError", "cannot allocate %lld bytes of working memory",
            (long long)bytes);
   return NULL;
+}
+
+void* ts_reserve(TSContext* context, int64_t slot, int64_t bytes, int64_t kept) {
+  return block_of(context, &context->reserved, (int32_t)slot, bytes, kept);
+}
+
+void* ts_push(TSContext* context, int64_t bytes) {
+  void* memory = block_of(context, &context->pushed, context->depth, bytes, 0);
+  context->depth += memory != NULL;
+  return memory;
 }
 
 /* Taking `memory` keeps the C compiler from moving its last uses past the block's reuse. */

@@ -89,6 +89,7 @@ typedef struct TSParameter {
   const int64_t* shape;   /* -1 for a size that is open */
   const char* shape_text; /* such as "(batch, 1000)" */
   bool is_output;
+  bool is_optional; /* an input with a default, which TS_TAG_NONE asks for */
 } TSParameter;
 
 /* Provides outputs to a call that was given inputs only. `allocate` returns room for a dense
@@ -140,7 +141,8 @@ typedef struct TSLibrary {
   /* The number of threads that a call on `instance` may use. */
   int32_t (*threads)(const TSInstance* instance);
 
-  /* Pass every parameter in order, or only the inputs and an allocator. */
+  /* Pass every parameter in order, or only the inputs and an allocator. For each argument too
+   * few, one of the last optional inputs takes its default. */
   int32_t (*call)(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                   const TSAllocator* allocator);
 
