@@ -14,10 +14,6 @@ from tensorsmith.ops.precision import real_function
 from tensorsmith.ops.validate import common_dtype
 
 
-def _sigmoid(v: Expr) -> Expr:
-    return 1 / (1 + call("exp", -v))
-
-
 def _hard_sigmoid(v: Expr, slope: float, offset: float) -> Expr:
     return minimum(maximum(v * slope + offset, 0), 1)
 
@@ -71,7 +67,7 @@ def elu(x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 
 @operator
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return real_function("sigmoid", _sigmoid, x)
+    return real_function("sigmoid", lambda v: call("sigmoid", v), x)
 
 
 @operator
@@ -83,7 +79,7 @@ def hard_sigmoid(x: Tensor, slope: float = 1 / 6, offset: float = 0.5) -> Tensor
 @operator
 def swish(x: Tensor, alpha: float = 1.0) -> Tensor:
     """`x * sigmoid(alpha * x)`, also called SiLU."""
-    return real_function("swish", lambda v: v / (1 + call("exp", v * -alpha)), x)
+    return real_function("swish", lambda v: v * call("sigmoid", v * alpha), x)
 
 
 @operator
@@ -120,6 +116,6 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
         if approximate == "none":
             return v * 0.5 * (1 + call("erf", v * math.sqrt(0.5)))
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
-        return v / (1 + call("exp", (v + v * v * v * 0.044715) * -math.sqrt(8 / math.pi)))
+        return v * call("sigmoid", (v + v * v * v * 0.044715) * math.sqrt(8 / math.pi))
 
     return real_function("gelu", formula, x)

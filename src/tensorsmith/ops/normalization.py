@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, ShapeError
 from tensorsmith.ir.build import all_of, any_of, call, cast, select
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.sizes import normal
@@ -22,11 +22,26 @@ from tensorsmith.ops.validate import normal_axis, require_float, require_rank
 @operator
 def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`: one axis, or several together."""
+    return _softmax(x, axis, allow_empty=False)
+
+
+@operator
+def masked_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
+    """`softmax`, except that a row that is all minus infinity gives zeros and not NaN."""
+    return _softmax(x, axis, allow_empty=True)
+
+
+def _softmax(x: Tensor, axis: Axes, *, allow_empty: bool) -> Tensor:
     require_float(x)
     wide = widened(x)
     largest = reduce_over(max_over, wide, axis)
+    if allow_empty:
+        largest = elementwise("shift", lambda top: select(top == -float("inf"), 0, top), largest)
     powers = elementwise("powers", lambda v, top: call("exp", v - top), wide, largest)
-    factor = elementwise("factor", lambda total: 1 / total, reduce_over(sum_over, powers, axis))
+    total = reduce_over(sum_over, powers, axis)
+    factor = elementwise(
+        "factor", lambda v: select(v == 0, 0, 1 / v) if allow_empty else 1 / v, total
+    )
     return elementwise("softmax", lambda v, f: cast(x.dtype, v * f), powers, factor)
 
 
@@ -36,8 +51,12 @@ def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     require_float(x)
     wide = widened(x)
     largest = reduce_over(max_over, wide, axis)
-    total = sum_of(lambda v, top: call("exp", v - top), wide, largest, axis=axis)
-    offset = elementwise("offset", lambda v: call("log", v), total)
+    # The largest element adds exactly 1, beside which the rest of a confident row would be lost.
+    ties = sum_of(lambda v, top: cast(wide.dtype, v == top), wide, largest, axis=axis)
+    rest = sum_of(
+        lambda v, top: select(v - top == 0, 0, call("exp", v - top)), wide, largest, axis=axis
+    )
+    offset = elementwise("offset", lambda r, n: call("log1p", r + (n - 1)), rest, ties)
     return elementwise(
         "log_softmax", lambda v, top, o: cast(x.dtype, v - top - o), wide, largest, offset
     )
@@ -74,12 +93,19 @@ def _affine(value: Expr, scale: Expr | None, bias: Expr | None) -> Expr:
     return value if bias is None else value + bias
 
 
+def require_broadcast(x: Tensor, full: Sequence[Dim], what: str) -> None:
+    """Refuse an `x` that cannot be broadcast to `full` without changing that."""
+    if x.ndim > len(full):
+        raise ShapeError(f"{what} has {x.ndim} axes, expected at most {len(full)}")
+    for size, whole in zip(x.shape[::-1], full[::-1], strict=False):
+        fits = any_of(size == whole, size == 1)
+        require(fits, what + " has size {} where {} or 1 is expected", size, whole)
+
+
 def _broadcast(x: Tensor | None, indices: Sequence[Expr], full: Sequence[Dim]) -> Expr | None:
     if x is None:
         return None
-    require_rank(x, "the scale or bias", 0, len(full))
-    for size, whole in zip(x.shape[::-1], full[::-1], strict=False):
-        require(any_of(size == whole, size == 1), "cannot broadcast size {} to {}", size, whole)
+    require_broadcast(x, full, "the scale or bias")
     return x(*broadcast_indices(x.shape, indices, full))
 
 

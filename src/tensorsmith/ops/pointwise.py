@@ -12,6 +12,7 @@ from tensorsmith.ir.expr import Expr
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
 from tensorsmith.ops.operator import Operator, operator
+from tensorsmith.ops.precision import cast as cast
 from tensorsmith.ops.precision import real_function, working_dtype
 from tensorsmith.ops.validate import common_dtype
 
@@ -162,12 +163,6 @@ def sign(x: Tensor) -> Tensor:
 
 
 @operator
-def cast(x: Tensor, dtype: Any) -> Tensor:
-    """`x` converted to `dtype`. Floats round toward zero and saturate, and NaN becomes 0."""
-    return elementwise("cast", lambda v: build.cast(dtype, v), x)
-
-
-@operator
 def bitcast(x: Tensor, dtype: Any) -> Tensor:
     """The bits of `x`, read as another `dtype` of the same width."""
     return elementwise("bitcast", partial(build.reinterpret, dtype), x)
@@ -222,15 +217,3 @@ floor = _intrinsic("floor", "The nearest whole number that is not above `x`.")
 ceil = _intrinsic("ceil", "The nearest whole number that is not below `x`.")
 trunc = _intrinsic("trunc", "The nearest whole number that is no further from zero than `x`.")
 round = _intrinsic("round", "The nearest whole number. Halves go to the even one.")  # noqa: A001
-
-
-@operator
-def sigmoid(x: Tensor) -> Tensor:
-    """`1 / (1 + exp(-x))`."""
-    return real_function("sigmoid", lambda v: 1 / (1 + build.call("exp", -v)), x)
-
-
-@operator
-def relu(x: Tensor) -> Tensor:
-    """`max(x, 0)`. NaN stays NaN."""
-    return elementwise("relu", lambda v: build.maximum(v, 0), x)

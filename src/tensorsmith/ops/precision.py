@@ -1,27 +1,45 @@
-"""16-bit floats are a way to store numbers. Formulas and sums work in float32 and round once."""
+"""Conversions between types. 16-bit floats only store: formulas and sums work in float32."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from tensorsmith.ir import build
-from tensorsmith.ir.dtype import FLOAT32, DType
+from tensorsmith.ir.dtype import FLOAT32, DType, as_dtype
 from tensorsmith.ir.expr import Expr
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
+from tensorsmith.ops.operator import operator
 from tensorsmith.ops.validate import common_dtype, require_float
 
 
+class _Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+
+# A tensor, or a graph's value.
+_Operand = TypeVar("_Operand", bound=_Typed)
+
+
 def working_dtype(dtype: DType) -> DType:
+    dtype = as_dtype(dtype)
     return FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
-def converted(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype == dtype else elementwise("cast", lambda v: build.cast(dtype, v), x)
+@operator
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    """`x` converted to `dtype`. Floats round toward zero and saturate, and NaN becomes 0."""
+    return elementwise("cast", lambda v: build.cast(dtype, v), x)
 
 
-def widened(x: Tensor) -> Tensor:
+def converted(x: _Operand, dtype: DType) -> _Operand:
+    """`cast`, unless there is nothing to do."""
+    return x if x.dtype == dtype else cast(x, dtype)  # type: ignore[no-any-return]
+
+
+def widened(x: _Operand) -> _Operand:
     return converted(x, working_dtype(x.dtype))
 
 

@@ -12,9 +12,9 @@ from tensorsmith.lang.define import compute, reduce_axis
 from tensorsmith.lang.reducers import CommReducer, max_over, min_over, product_over, sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
-from tensorsmith.ops.operator import operator, require, require_equal
+from tensorsmith.ops.operator import operator, require
 from tensorsmith.ops.precision import converted, widened
-from tensorsmith.ops.validate import normal_axes, normal_axis, require_float, require_rank
+from tensorsmith.ops.validate import normal_axes, normal_axis, require_float
 
 Axes = int | Sequence[int] | None
 
@@ -159,32 +159,3 @@ def argmax(x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> 
 def argmin(x: Tensor, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:
     """Where along `axis` the first, or `last`, smallest element is. NaN counts as the smallest."""
     return _position_of(min_over, x, axis, keepdims, last)
-
-
-@operator
-def softmax(x: Tensor, axis: int = -1) -> Tensor:
-    """`exp(x)`, scaled to sum to 1 along `axis`."""
-    require_float(x)
-    largest = max(x, axis, keepdims=True)
-    powers = elementwise("powers", lambda v, top: build.call("exp", v - top), x, largest)
-    return elementwise(
-        "softmax", lambda v, total: v / total, powers, sum(powers, axis, keepdims=True)
-    )
-
-
-@operator
-def batch_norm(
-    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float = 1e-5
-) -> Tensor:
-    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, each per channel (axis 1)."""
-    require_float(x)
-    require_rank(x, "the input", 2, float("inf"))
-    for name, vector in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
-        require_rank(vector, f"the {name}", 1)
-        require_equal(vector.shape[0], x.shape[1], f"the channels of the {name}")
-
-    def element(n: Expr, c: Expr, *rest: Expr) -> Expr:
-        factor = scale[c] / build.call("sqrt", variance[c] + epsilon)
-        return build.cast(x.dtype, (x(n, c, *rest) - mean[c]) * factor + bias[c])
-
-    return compute(x.shape, element, "batch_norm")

@@ -13,7 +13,7 @@ from tensorsmith.frontends.onnx.reader import element_type
 from tensorsmith.graph.graph import Value
 from tensorsmith.ops import activations, logic, pointwise
 from tensorsmith.ops.operator import Operator
-from tensorsmith.ops.precision import working_dtype
+from tensorsmith.ops.precision import converted, widened
 
 # These take the node's inputs in order, and no attribute.
 _DIRECT = {
@@ -118,13 +118,9 @@ def _extreme(node: Node) -> Any:
 
 @converts("Sum", "Mean")
 def _sum(node: Node) -> Any:
-    terms, dtype = _all_inputs(node), node.input(0).dtype
-    is_mean = node.proto.op_type == "Mean"
-    if working_dtype(dtype) != dtype:
-        terms = [pointwise.cast(term, working_dtype(dtype)) for term in terms]
-    total = reduce(pointwise.add, terms)
-    result = total / len(terms) if is_mean else total
-    return result if result.dtype == dtype else pointwise.cast(result, dtype)
+    terms = _all_inputs(node)
+    total = reduce(pointwise.add, map(widened, terms))
+    return converted(total / len(terms) if node.proto.op_type == "Mean" else total, terms[0].dtype)
 
 
 @converts("Pow")

@@ -8,18 +8,13 @@ from tensorsmith import ops
 from tensorsmith.errors import UnsupportedError
 from tensorsmith.frontends.onnx.node import Node, converts
 from tensorsmith.frontends.onnx.reader import element_type
-from tensorsmith.graph.graph import Value
-from tensorsmith.ir.dtype import DType, promote
+from tensorsmith.ir.dtype import promote
 from tensorsmith.ir.sizes import product
 from tensorsmith.ops import normalization, pointwise, reductions
-from tensorsmith.ops.precision import working_dtype
+from tensorsmith.ops.precision import converted, widened, working_dtype
 from tensorsmith.ops.validate import normal_axis, require_rank
 
 _EPSILON = 1e-5
-
-
-def _as_type(x: Value, dtype: DType) -> Any:
-    return x if x.dtype == dtype else ops.cast(x, dtype)
 
 
 def _axes_from(node: Node, default: int) -> list[int]:
@@ -52,18 +47,20 @@ def _layer_normalization(node: Node) -> Any:
     if len(node.proto.output) == 1:
         return result
     stash = element_type(node.attribute("stash_type", 1))
-    wide = _as_type(x, working_dtype(promote(x.dtype, stash)))
+    wide = converted(x, working_dtype(promote(x.dtype, stash)))
     mean = reductions.mean(wide, axes, keepdims=True)
     factor = pointwise.rsqrt(reductions.variance(wide, axes, keepdims=True) + epsilon)
-    return result, _as_type(mean, stash), _as_type(factor, stash)
+    return result, converted(mean, stash), converted(factor, stash)
 
 
 @converts("RMSNormalization")
 def _rms_normalization(node: Node) -> Any:
     x, scale = node.input(0), node.input(1)
-    wide = _as_type(x, promote(x.dtype, scale.dtype))
+    wide = converted(x, promote(x.dtype, scale.dtype))
     epsilon = node.attribute("epsilon", _EPSILON)
-    return _as_type(normalization.rms_norm(wide, scale, _axes_from(node, -1), epsilon), scale.dtype)
+    return converted(
+        normalization.rms_norm(wide, scale, _axes_from(node, -1), epsilon), scale.dtype
+    )
 
 
 @converts("InstanceNormalization")
@@ -98,11 +95,11 @@ def _batch_normalization(node: Node) -> Any:
         raise UnsupportedError("training mode is supported from opset 14 on")
     if not node.attribute("training_mode", 0):
         return ops.batch_norm(x, scale, bias, mean, variance, epsilon)
-    wide, axes = _as_type(x, working_dtype(x.dtype)), [0, *range(2, x.ndim)]
+    wide, axes = widened(x), [0, *range(2, x.ndim)]
     current = reductions.mean(wide, axes), reductions.variance(wide, axes)
     momentum = node.attribute("momentum", 0.9)
     running = (
-        old * momentum + _as_type(new * (1 - momentum), old.dtype)
+        old * momentum + converted(new * (1 - momentum), old.dtype)
         for old, new in zip((mean, variance), current, strict=True)
     )
     return ops.batch_norm(x, scale, bias, *current, epsilon), *running
@@ -111,10 +108,10 @@ def _batch_normalization(node: Node) -> Any:
 @converts("MeanVarianceNormalization")
 def _mean_variance_normalization(node: Node) -> Any:
     x, axes = node.input(0), node.attribute("axes", [0, 2, 3]) or None
-    wide = _as_type(x, working_dtype(x.dtype))
+    wide = widened(x)
     spread = ops.sqrt(reductions.variance(wide, axes, keepdims=True))
     centred = wide - reductions.mean(wide, axes, keepdims=True)
-    return _as_type(centred / (spread + node.attribute("epsilon", 1e-9)), x.dtype)
+    return converted(centred / (spread + node.attribute("epsilon", 1e-9)), x.dtype)
 
 
 @converts("LpNormalization")

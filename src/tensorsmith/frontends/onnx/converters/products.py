@@ -1,12 +1,24 @@
-"""ONNX's matrix products."""
+"""ONNX's matrix products and determinants."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from tensorsmith import ops
+from tensorsmith.errors import ShapeError
 from tensorsmith.frontends.onnx.node import Node, converts
+from tensorsmith.graph.graph import Value
+from tensorsmith.ir.dtype import FLOAT64
+from tensorsmith.ir.sizes import different_size, format_shape
+from tensorsmith.ops.einsum import einsum
+from tensorsmith.ops.linear_algebra import determinant, grouped_matmul
+from tensorsmith.ops.precision import converted, widened
 from tensorsmith.ops.validate import require_rank
+
+
+def _transposed(x: Value, wanted: int) -> Any:
+    rank = x.ndim
+    return ops.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if wanted and rank > 1 else x
 
 
 @converts("MatMul")
@@ -17,12 +29,46 @@ def _matmul(node: Node) -> Any:
 @converts("Gemm")
 def _gemm(node: Node) -> Any:
     a, b, c = node.input(0), node.input(1), node.optional(2)
-    require_rank(a, "A", 2)
+    require_rank(a, "A", *((1, float("inf")) if node.opset >= 29 else (2, 2)))
     require_rank(b, "B", 2)
-    alpha, beta = node.attribute("alpha", 1.0), node.attribute("beta", 1.0)
-    left = ops.transpose(a) if node.attribute("transA", 0) else a
-    product = left @ (ops.transpose(b) if node.attribute("transB", 0) else b)
-    product = product if alpha == 1 else ops.cast(product * alpha, a.dtype)
-    if c is None or beta == 0:
-        return product
-    return product + (c if beta == 1 else ops.cast(c * beta, a.dtype))
+    left = _transposed(a, node.attribute("transA", 0))
+    product = left @ _transposed(b, node.attribute("transB", 0))
+    terms = [(product, node.attribute("alpha", 1.0))]
+    if c is not None and (beta := node.attribute("beta", 1.0)) != 0:
+        _require_fit(c, product)
+        terms.append((c, beta))
+    if not a.dtype.is_float:
+        # Whole factors keep integers exact. Any other needs floats.
+        exact = all(factor.is_integer() and factor >= 0 for _, factor in terms)
+        terms = [
+            (x, int(factor)) if exact else (converted(x, FLOAT64), factor) for x, factor in terms
+        ]
+    first, *others = (widened(x) if factor == 1 else widened(x) * factor for x, factor in terms)
+    return converted(sum(others, first), a.dtype)
+
+
+def _require_fit(c: Value, product: Value) -> None:
+    sizes = zip(c.shape[::-1], product.shape[::-1], strict=False)
+    if c.ndim > product.ndim or any(
+        different_size(n, 1) and different_size(n, m) for n, m in sizes
+    ):
+        raise ShapeError(
+            f"cannot broadcast C from {format_shape(c.shape)} to {format_shape(product.shape)}"
+        )
+
+
+@converts("GroupedMatMul")
+def _grouped_matmul(node: Node) -> Any:
+    weights = _transposed(node.input(1), node.attribute("transB", 0))
+    return grouped_matmul(node.input(0), weights, node.input(2), node.optional(3))
+
+
+@converts("Einsum")
+def _einsum(node: Node) -> Any:
+    operands = [node.input(0), *map(node.input, range(1, len(node.inputs)))]
+    return einsum(node.attribute("equation"), operands)
+
+
+@converts("Det")
+def _det(node: Node) -> Any:
+    return determinant(node.input(0))
