@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import assert_never
 
 from tensorsmith.codegen.c_expr import CNames, ExprPrinter, Lines
-from tensorsmith.codegen.c_support import Support
+from tensorsmith.codegen.c_support import Support, quote
+from tensorsmith.codegen.cache import content_key
 from tensorsmith.errors import InternalError
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import Expr, Var
+from tensorsmith.ir.dtype import FLOAT64, DType
+from tensorsmith.ir.expr import Expr, Load, Var
 from tensorsmith.ir.program import Entry, Kernel
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.stmt import (
@@ -19,11 +21,14 @@ from tensorsmith.ir.stmt import (
     Block,
     Check,
     For,
+    HostCall,
     If,
     Invoke,
     Let,
+    NativeCall,
     Output,
     Prefetch,
+    Reserve,
     Stmt,
     Store,
     View,
@@ -33,6 +38,7 @@ from tensorsmith.ir.traverse import captures, operands
 
 # Hosts call us on threads with small stacks, so anything larger lives in the workspace.
 _LARGEST_ON_STACK = 8 << 10
+_TOO_MANY_BYTES = 1 << 61
 
 
 def on_stack(buffer: Buffer) -> bool:
@@ -41,6 +47,36 @@ def on_stack(buffer: Buffer) -> bool:
 
 def kernel_symbol(name: str) -> str:
     return f"kernel_{name}"
+
+
+def _address(element: Load, expr: ExprPrinter) -> str:
+    return f"(void*)&{expr.element(element.buffer, element.indices[0])}"
+
+
+def _host_value(argument: Buffer | Expr | str, expr: ExprPrinter, *, writable: bool) -> str:
+    """The initialiser of a `TSValue`."""
+    if isinstance(argument, str):
+        return f"{{TS_TAG_STRING, 0, {{.pointer = (void*){quote(argument)}}}}}"
+    dtype = argument.dtype
+    if isinstance(argument, Expr):
+        tag = "FLOAT" if dtype.is_float else "INT" if dtype.is_integer else "BOOL"
+        member = "real" if dtype.is_float else "integer"
+        return f"{{TS_TAG_{tag}, 0, {{.{member} = {expr(argument)}}}}}"
+    sizes = ", ".join(expr(as_index(size)) for size in argument.shape) or "0"
+    layout = f"{argument.ndim}, {data_type(dtype)}, (const int64_t[]){{{sizes}}}, 0, 0"
+    tensor = f"&(TSTensor){{{expr.name(argument)}, {{TS_CPU, 0}}, {layout}}}"
+    return f"{{TS_TAG_TENSOR, {0 if writable else 'TS_READ_ONLY'}, {{.pointer = {tensor}}}}}"
+
+
+def data_type(dtype: DType) -> str:
+    """The initialiser of a `TSDataType`."""
+    return f"{{TS_{dtype.stored.kind.upper()}, {dtype.bits}, 1}}"
+
+
+def _once(source: str) -> str:
+    """Several kernels of one translation unit may bring the same source."""
+    guard = f"TS_SOURCE_{content_key(source)}"
+    return f"#ifndef {guard}\n#define {guard}\n{source}\n#endif"
 
 
 class FunctionPrinter:
@@ -52,6 +88,7 @@ class FunctionPrinter:
         self._names = CNames()
         self._out = Lines()
         self._tasks: list[str] = []
+        self._sources: dict[str, None] = {}
         self._in_task = False
         self._positions: dict[Buffer | Var, int] = {}
 
@@ -79,7 +116,7 @@ class FunctionPrinter:
         return self._text()
 
     def _text(self) -> str:
-        return "\n\n".join([*self._tasks, str(self._out)])
+        return "\n\n".join([*map(_once, self._sources), *self._tasks, str(self._out)])
 
     def _name(self, thing: Buffer | Var) -> str:
         return self._names.of(thing, thing.name)
@@ -96,6 +133,8 @@ class FunctionPrinter:
         member = "real" if parameter.dtype.is_float else "integer"
         member = "data" if isinstance(parameter, Buffer) else member
         source = f"frame->arguments[{self._positions[parameter]}].{member}"
+        if member == "real":
+            source = self._printer().converted(source, FLOAT64, parameter.dtype)
         self._out.add(f"{self._declare(parameter)} = {source};")
 
     def _printer(self, *roots: Expr) -> ExprPrinter:
@@ -139,6 +178,17 @@ class FunctionPrinter:
             case View(buffer, base, offset):
                 address = f"(char*){self._name(base)} + {expr(offset, 3)}"
                 out.add(f"{self._declare(buffer)} = (void*)({address});")
+            case Reserve(buffer, slot, kept):
+                self._obtain(
+                    buffer,
+                    f"ts_reserve(context, {expr(slot)}, {self._bytes(buffer)}, {expr(kept)})",
+                )
+            case HostCall():
+                self._call_host(stmt, expr)
+            case NativeCall(name, arguments, source):
+                self._sources[source] = None
+                given = (_address(a, expr) if isinstance(a, Load) else expr(a) for a in arguments)
+                out.add(f"{name}({', '.join(given)});")
             case Check(condition, failure, message, details):
                 expr.check(condition, failure, message, details)
             case Invoke(kernel, arguments):
@@ -167,13 +217,33 @@ class FunctionPrinter:
                 self._out.add(f"_Alignas(64) {element} {name}[{buffer.elements or 1}];")
                 self._statements(stmt.body)
                 return
-            size = simplify(as_index(buffer.nbytes))
-            self._out.add(
-                f"{self._declare(buffer)} = ts_push(context, {self._printer(size)(size)});"
-            )
-            self._out.add(f"if (TS_UNLIKELY(!{name})) return -1;")
+            self._obtain(buffer, f"ts_push(context, {self._bytes(buffer)})")
             self._statements(stmt.body)
             self._out.add(f"ts_pop(context, {name});")
+
+    def _bytes(self, buffer: Buffer) -> str:
+        """The size of `buffer`. If that overflows, it is one that no machine can provide."""
+        size = simplify(as_index(buffer.nbytes))
+        text = self._printer(size)(size)
+        if isinstance(buffer.nbytes, int):
+            return text if buffer.nbytes < _TOO_MANY_BYTES else str(_TOO_MANY_BYTES)
+        sizes = [self._printer(n)(n, 4) for n in map(as_index, buffer.shape)]
+        estimate = " * ".join([f"{buffer.dtype.size}.0", *sizes])
+        return f"{estimate} < {_TOO_MANY_BYTES}.0 ? {text} : {_TOO_MANY_BYTES}"
+
+    def _obtain(self, buffer: Buffer, call: str) -> None:
+        self._out.add(f"{self._declare(buffer)} = {call};")
+        self._out.add(f"if (TS_UNLIKELY(!{self._name(buffer)})) return -1;")
+
+    def _call_host(self, call: HostCall, expr: ExprPrinter) -> None:
+        values = [
+            _host_value(argument, expr, writable=at in call.written)
+            for at, argument in enumerate(call.arguments)
+        ]
+        given = f"((const TSValue[]){{{', '.join(values)}}})" if values else "0"
+        self._out.add(
+            f"TS_TRY(ts_call_host(context, {quote(call.name)}, {given}, {len(values)}, 0));"
+        )
 
     def _launch(self, loop: For, count: str) -> None:
         buffers, variables = captures(loop)

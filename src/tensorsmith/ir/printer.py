@@ -33,11 +33,14 @@ from tensorsmith.ir.stmt import (
     Block,
     Check,
     For,
+    HostCall,
     If,
     Invoke,
     Let,
+    NativeCall,
     Output,
     Prefetch,
+    Reserve,
     Stmt,
     Store,
     View,
@@ -136,6 +139,11 @@ class Printer:
         where = "".join(f" @ {place}" for place in places)
         return f"{self.name(thing)}: {thing.dtype}[{self.exprs(thing.shape)}]{where}"
 
+    def _argument(self, argument: Buffer | Expr | str) -> str:
+        if isinstance(argument, str):
+            return repr(argument)
+        return self.name(argument) if isinstance(argument, Buffer) else self.expr(argument)
+
     def indented(self, stmt: Stmt) -> list[str]:
         return [f"    {line}" for line in self.lines(stmt)] or ["    pass"]
 
@@ -144,8 +152,8 @@ class Printer:
             case Block(statements):
                 for inner in statements:
                     yield from self.lines(inner)
-            case For(var, extent, body, kind):
-                loop = "range" if kind == "serial" else kind
+            case For(var, extent, body, kind, thread):
+                loop = thread or ("range" if kind == "serial" else kind)
                 yield f"for {self.name(var)} in {loop}({self.expr(extent)}):"
                 yield from self.indented(body)
             case While(condition, body):
@@ -168,11 +176,15 @@ class Printer:
                 yield from self.lines(body)
             case View(buffer, base, offset):
                 yield f"{self.declaration(buffer)} = view({self.name(base)}, {self.expr(offset)})"
-            case Check(condition, failure, message):
-                yield f"assert {self.expr(condition)}, {failure}({message!r})"
-            case Invoke(kernel, arguments):
-                given = (self.name(a) if isinstance(a, Buffer) else self.expr(a) for a in arguments)
-                yield f"{kernel}({', '.join(given)})"
+            case Check(condition, failure, message, details):
+                given = ", ".join([repr(message), *map(self.expr, details)])
+                yield f"assert {self.expr(condition)}, {failure}({given})"
+            case Reserve(buffer, slot, kept):
+                yield f"{self.declaration(buffer)} = reserve({self.exprs([slot, kept])})"
+            case Invoke(name, arguments) | NativeCall(name, arguments):
+                yield f"{name}({', '.join(map(self._argument, arguments))})"
+            case HostCall(name, arguments):
+                yield f"call_packed({', '.join(map(self._argument, (name, *arguments)))})"
             case Output(buffer):
                 yield f"{self.declaration(buffer)} = output()"
             case _:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Var
@@ -36,6 +37,8 @@ class Entry(Function):
     each output whose shape follows from them. Run alone, it is the entry's shape function."""
 
     prologue: tuple[Stmt, ...]
+    # For each input that callers may omit: its default's offset in the weights, and its shape.
+    defaults: Mapping[Buffer, tuple[int, tuple[int, ...]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

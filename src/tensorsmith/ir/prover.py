@@ -26,6 +26,7 @@ class Prover:
     def __init__(self, facts: Sequence[Polynomial] = ()) -> None:
         self.facts = tuple(fact.tightened() for fact in facts)
         self._intervals: dict[Expr, Interval] = {}
+        self._mentioned = {atom for fact in self.facts for atom in fact.atoms}
         self._effort = 0
         self._stated: dict[Expr, Interval] = {}
         for fact in self.facts:
@@ -101,6 +102,8 @@ class Prover:
         self._effort -= 1
         if any(self.interval(goal - fact)[0] >= 0 for fact in self.facts):
             return True
+        if cases := self._cases(goal):
+            return all(map(self._prove, cases))
         # The newest atom is bounded in terms of older ones, so eliminating it makes progress.
         atom = max(goal.atoms, key=age)
         slope, rest = goal.linear_in(atom)
@@ -111,6 +114,17 @@ class Prover:
             all(map(self._prove, subgoals))
             for subgoals in self._eliminate(atom, slope, rest, rising=lowest >= 0)
         )
+
+    def _cases(self, goal: Polynomial) -> list[Polynomial]:
+        """Two goals that together say the same as `goal`, which they spare a minimum or maximum.
+        Each may then need a different fact."""
+        for monomial, coefficient in goal.terms.items():
+            match monomial:
+                case (Binary("min" | "max" as op) as atom,) if (op == "min") == (coefficient > 0):
+                    if atom not in self._mentioned:
+                        rest = goal - Polynomial({monomial: coefficient})
+                        return [rest + Polynomial.of(side) * coefficient for side in atom.children]
+        return []
 
     def _eliminate(
         self, atom: Expr, slope: Polynomial, rest: Polynomial, *, rising: bool

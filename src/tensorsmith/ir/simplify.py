@@ -168,7 +168,8 @@ class Simplifier:
         return Polynomial.of(self._fold(index))
 
     def _extreme(self, a: Polynomial, b: Polynomial, *, largest: bool) -> Polynomial:
-        for big, small in ((a, b), (b, a)):
+        # Of equals, the first is kept.
+        for big, small in ((a, b), (b, a)) if largest else ((b, a), (a, b)):
             if self._prover.non_negative(big - small):
                 return big if largest else small
         # Terms that both sides have move out, so that they can cancel against others.

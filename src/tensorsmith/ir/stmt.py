@@ -22,12 +22,16 @@ NOTHING = Block()
 
 @dataclass(frozen=True, eq=False)
 class For:
-    """Runs `body` for `var` from 0 up to `extent`. An extent below 1 runs nothing."""
+    """Runs `body` for `var` from 0 up to `extent`. An extent below 1 runs nothing.
+
+    `thread` is the GPU index, such as "blockIdx.x", that stands for `var`. A CPU goes by `kind`.
+    """
 
     var: Var
     extent: Expr
     body: Stmt
     kind: LoopKind = "serial"
+    thread: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +88,17 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
+class Reserve:
+    """Defines `buffer`, for the rest of the enclosing block, in the call's growable block number
+    `slot`. A block that is large enough stays as it is; one that grows keeps its first `kept`
+    bytes."""
+
+    buffer: Buffer
+    slot: Expr
+    kept: Expr
+
+
+@dataclass(frozen=True, eq=False)
 class Check:
     """Fails the function unless `condition` holds. Each `{}` in `message` is one of `details`."""
 
@@ -102,6 +117,25 @@ class Invoke:
 
 
 @dataclass(frozen=True, eq=False)
+class HostCall:
+    """Calls the function that the host registered as `name`, and fails if it does. Of the
+    buffers among `arguments`, it may change those at the places `written`."""
+
+    name: str
+    arguments: tuple[Buffer | Expr | str, ...]
+    written: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class NativeCall:
+    """Calls the C function `name`, which `source` defines. A load stands for its address."""
+
+    name: str
+    arguments: tuple[Expr, ...]
+    source: str
+
+
+@dataclass(frozen=True, eq=False)
 class Output:
     """Defines an entry's output for the rest of the enclosing block: the caller's tensor, whose
     shape is checked here, or else one that the caller's allocator provides."""
@@ -110,7 +144,21 @@ class Output:
 
 
 Stmt: TypeAlias = (
-    Block | For | While | If | Let | Store | Prefetch | Allocate | View | Check | Invoke | Output
+    Block
+    | For
+    | While
+    | If
+    | Let
+    | Store
+    | Prefetch
+    | Allocate
+    | View
+    | Reserve
+    | Check
+    | Invoke
+    | HostCall
+    | NativeCall
+    | Output
 )
 
 
@@ -128,7 +176,7 @@ def block(*statements: Stmt) -> Stmt:
 
 
 def _defines(statement: Stmt) -> bool:
-    return isinstance(statement, Let | View | Output)
+    return isinstance(statement, Let | View | Reserve | Output)
 
 
 def verbatim(text: str) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Expr, Load, Var
@@ -12,11 +13,14 @@ from tensorsmith.ir.stmt import (
     Block,
     Check,
     For,
+    HostCall,
     If,
     Invoke,
     Let,
+    NativeCall,
     Output,
     Prefetch,
+    Reserve,
     Stmt,
     Store,
     View,
@@ -24,6 +28,7 @@ from tensorsmith.ir.stmt import (
     block,
 )
 
+T = TypeVar("T")
 ExprMap = Callable[[Expr], Expr]
 
 
@@ -121,18 +126,32 @@ def map_operands(stmt: Stmt, function: ExprMap) -> Stmt:
             return View(buffer, base, function(offset))
         case Check(condition, failure, message, details):
             return Check(function(condition), failure, message, tuple(map(function, details)))
-        case Invoke(kernel, arguments):
-            return Invoke(
-                kernel, tuple(function(a) if isinstance(a, Expr) else a for a in arguments)
-            )
+        case Reserve(buffer, slot, kept):
+            return Reserve(buffer, function(slot), function(kept))
+        case Invoke() | HostCall() | NativeCall():
+            return _map_arguments(stmt, Expr, function)
     return stmt
+
+
+def _map_arguments(
+    call: Invoke | HostCall | NativeCall, kind: type[T], function: Callable[[T], T]
+) -> Stmt:
+    given: Any = tuple(function(a) if isinstance(a, kind) else a for a in call.arguments)
+    return replace(call, arguments=given)
 
 
 def operands(stmt: Stmt) -> list[Expr]:
     """The expressions that `stmt` itself evaluates."""
-    if isinstance(stmt, Allocate | Output):
-        return [size for size in stmt.buffer.shape if isinstance(size, Expr)]
-    found: list[Expr] = []
+    match stmt:
+        case Store(_, indices, value):
+            return [*indices, value]
+        case Allocate(buffer) | Output(buffer) | Reserve(buffer):
+            measured = [buffer]
+        case HostCall():
+            measured = _passed(stmt)
+        case _:
+            measured = []
+    found = [size for buffer in measured for size in buffer.shape if isinstance(size, Expr)]
 
     def note(expr: Expr) -> Expr:
         found.append(expr)
@@ -140,6 +159,10 @@ def operands(stmt: Stmt) -> list[Expr]:
 
     map_operands(stmt, note)
     return found
+
+
+def _passed(call: Invoke | HostCall) -> list[Buffer]:
+    return [argument for argument in call.arguments if isinstance(argument, Buffer)]
 
 
 def walk_stmt(root: Stmt) -> Iterator[Stmt]:
@@ -165,8 +188,8 @@ def named_buffers(stmt: Stmt) -> list[Buffer]:
     match stmt:
         case Store(buffer) | Prefetch(buffer) | View(base=buffer):
             found.append(buffer)
-        case Invoke(_, arguments):
-            found.extend(argument for argument in arguments if isinstance(argument, Buffer))
+        case Invoke() | HostCall():
+            found.extend(_passed(stmt))
     return found
 
 
@@ -174,7 +197,7 @@ def captures(root: Stmt) -> tuple[list[Buffer], list[Var]]:
     """The buffers and variables that `root` uses but does not define."""
     statements = list(walk_stmt(root))
     defined: set[object] = {s.var for s in statements if isinstance(s, For | Let)}
-    defined |= {s.buffer for s in statements if isinstance(s, Allocate | View | Output)}
+    defined |= {s.buffer for s in statements if isinstance(s, Allocate | View | Reserve | Output)}
     buffers = dict.fromkeys(buffer for stmt in statements for buffer in named_buffers(stmt))
     variables = free_variables(expr for stmt in statements for expr in operands(stmt))
     return [b for b in buffers if b not in defined], [v for v in variables if v not in defined]
@@ -202,9 +225,8 @@ def swap_buffers(root: Stmt, swaps: Mapping[Buffer, Buffer]) -> Stmt:
 
     def rule(stmt: Stmt) -> Stmt:
         match stmt:
-            case Invoke(_, arguments):
-                passed = (swaps.get(a, a) if isinstance(a, Buffer) else a for a in arguments)
-                return replace(stmt, arguments=tuple(passed))
+            case Invoke() | HostCall():
+                return _map_arguments(stmt, Buffer, lambda buffer: swaps.get(buffer, buffer))
             case View(base=base):
                 return replace(stmt, base=swaps.get(base, base))
         return stmt

@@ -6,7 +6,19 @@ from tensorsmith.errors import InternalError
 from tensorsmith.ir.dtype import BOOL, INDEX
 from tensorsmith.ir.expr import Binary, Compare, Expr, Load, Reduce, Select
 from tensorsmith.ir.program import Entry, Function
-from tensorsmith.ir.stmt import Allocate, Block, Check, For, If, Let, Output, Stmt, Store, View
+from tensorsmith.ir.stmt import (
+    Allocate,
+    Block,
+    Check,
+    For,
+    If,
+    Let,
+    Output,
+    Reserve,
+    Stmt,
+    Store,
+    View,
+)
 from tensorsmith.ir.traverse import bodies, named_buffers, operands, walk
 
 
@@ -35,7 +47,7 @@ def _first_problem(stmt: Stmt, scope: set[object]) -> str | None:
             return f"{value.dtype} is stored to {buffer.name}, which holds {buffer.dtype}"
         case If(condition) | Check(condition) if condition.dtype is not BOOL:
             return f"the condition `{condition}` is {condition.dtype}"
-        case Let(defined) | View(defined) | Output(defined):
+        case Let(defined) | View(defined) | Reserve(defined) | Output(defined):
             scope.add(defined)
         case For(defined) | Allocate(defined):
             return _first_problem(stmt.body, scope | {defined})

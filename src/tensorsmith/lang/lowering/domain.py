@@ -64,7 +64,7 @@ class Domain:
         return as_index(split.factor(self.extent(split.whole)))
 
     @property
-    def _splits(self) -> list[Split]:
+    def splits(self) -> list[Split]:
         return [relation for relation in self.stage.relations if isinstance(relation, Split)]
 
     def parts(self, axis: Axis) -> tuple[Axis, ...]:
@@ -83,7 +83,7 @@ class Domain:
 
     def undecided(self) -> Iterator[Split]:
         """The splits whose inner axis can still be fitted to its tile."""
-        for split in self._splits:
+        for split in self.splits:
             if split.inner not in self.extents and not self.started(split.inner):
                 yield split
 

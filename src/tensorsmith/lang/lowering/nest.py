@@ -226,10 +226,14 @@ def _branch(
 
 
 def _peels(split: Split, domain: Domain, scope: _Scope) -> bool:
-    """Whether the tail gets its own code. A symbolic tile that is split again leaves it to that."""
+    """Whether the tail gets its own code. Open sizes would multiply the copies, so there only
+    the innermost split of an axis has one."""
     if isinstance(scope.simplify(domain.extent(split.whole)), Const):
         return True
-    return not split.by_parts and not domain.parts(split.inner)
+    if split.by_parts or domain.parts(split.inner):
+        return False
+    counts_tiles = any(split.whole is other.outer for other in domain.splits)
+    return split.inner in domain.stage.kinds or not counts_tiles
 
 
 def _fit_tiles(domain: Domain, scope: _Scope, inside: _Inside) -> Stmt:

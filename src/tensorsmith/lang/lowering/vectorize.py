@@ -15,6 +15,7 @@ from tensorsmith.ir.expr import (
     ONE,
     ZERO,
     Broadcast,
+    Call,
     Checked,
     Compare,
     Const,
@@ -33,6 +34,9 @@ from tensorsmith.lang.safety import certain_loads
 
 # Up to this many vectors are written out, so that a small array of them can live in registers.
 _UNROLLED_VECTORS = 8
+# Long chains of arithmetic overlap only if several registers go through them side by side.
+_LONG_CHAINS = ("erf", "tanh", "sigmoid")
+_INTERLEAVED = 4
 
 
 class _NoVectorFormError(Exception):
@@ -47,19 +51,34 @@ def vectorize(stmt: Stmt, vector_bytes: int, simplify: Simplifier) -> Stmt:
         case If(condition, then, otherwise):
             holds, fails = simplify.branches(condition)
             return If(condition, inside(then, holds), inside(otherwise, fails))
+        case For(kind="unrolled", body=body) if _gains_nothing_unrolled(stmt):
+            return replace(stmt, kind="serial", body=inside(body))
         case For(kind="vectorized", body=body):
             # Of nested vectorized loops, the innermost gets the lanes.
             if any(isinstance(s, For) and s.kind == "vectorized" for s in walk_stmt(body)):
                 return replace(stmt, kind="serial", body=inside(body))
-            return _in_vectors(stmt, _lanes(body, vector_bytes), simplify)
+            return _in_vectors(stmt, _lanes(stmt, vector_bytes), simplify)
     return map_bodies(stmt, inside)
 
 
-def _lanes(body: Stmt, vector_bytes: int) -> int:
-    """As many lanes as one register holds of the widest data in `body`."""
-    exprs = walk(*(expr for stmt in walk_stmt(body) for expr in operands(stmt)))
+def _gains_nothing_unrolled(loop: For) -> bool:
+    """Whether each copy would only be another loop of unknown length, with no table to fold."""
+    inner = list(walk_stmt(loop.body))
+    lengths = [s.extent for s in inner if isinstance(s, For) and s.kind == "vectorized"]
+    if not lengths or any(isinstance(n, Const) or loop.var in n.variables for n in lengths):
+        return False
+    exprs = walk(*(expr for stmt in inner for expr in operands(stmt)))
+    return not any(isinstance(expr, Compare) and loop.var in expr.variables for expr in exprs)
+
+
+def _lanes(loop: For, vector_bytes: int) -> int:
+    """As many lanes as one register holds of the widest data in `loop`, or as several do."""
+    exprs = list(walk(*(expr for stmt in walk_stmt(loop.body) for expr in operands(stmt))))
     widest = max((expr.dtype.size for expr in exprs if expr.dtype is not INDEX), default=4)
-    return max(vector_bytes // widest, 1)
+    lanes = max(vector_bytes // widest, 1)
+    is_long = isinstance(loop.extent, Const) and loop.extent.value > _UNROLLED_VECTORS * lanes
+    waits = any(isinstance(expr, Call) and expr.function in _LONG_CHAINS for expr in exprs)
+    return lanes * _INTERLEAVED if is_long and waits else lanes
 
 
 def _in_vectors(loop: For, lanes: int, simplify: Simplifier) -> Stmt:
