@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tensorsmith.cli.photos import Preparation, open_photo, prepare
 from tensorsmith.errors import ArgumentError, FileError, UnknownNameError, originating_in
 from tensorsmith.files import identify, open_file
-from tensorsmith.runtime.arguments import numpy_dtype
+from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tensorsmith.cli.display import printable
 from tensorsmith.errors import ArgumentError, FileError, ShapeError
-from tensorsmith.runtime.arguments import numpy_dtype
+from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
 
 if TYPE_CHECKING:
