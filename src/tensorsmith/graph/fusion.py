@@ -1,4 +1,9 @@
-"""Groups nodes into kernels: at most one anchor, its elementwise epilogue, and the views they read."""
+"""Groups nodes into kernels.
+
+An anchor is a node with a reduction or explicit loops. A kernel is one anchor with its elementwise
+epilogue and the views that they read, or else a chain that works row by row: a softmax or a
+normalisation however the exporter spelled it, and attention, whose scores then never leave the cache.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +11,14 @@ from dataclasses import dataclass, field
 
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.layout import Layouts
-from tensorsmith.graph.patterns import pattern, reads_in_place
+from tensorsmith.graph.patterns import pattern, reads_in_place, reads_own_row
 from tensorsmith.graph.rewrite import users
+from tensorsmith.ir.sizes import same_size
 from tensorsmith.lang.define import placeholder
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.movement import copy, transpose
+from tensorsmith.ops.packed import packed_matmul
+from tensorsmith.ops.products import matmul
 
 # Bounds the depth of one kernel's expressions. Longer chains gain nothing more from fusion.
 _MOST_NODES = 32
@@ -24,8 +32,16 @@ class Group:
     """
 
     nodes: list[Node] = field(default_factory=list)
-    anchor: Node | None = None
     is_alias: bool = False
+
+    @property
+    def anchors(self) -> list[Node]:
+        return [node for node in self.nodes if pattern(node).formula is None]
+
+    @property
+    def anchor(self) -> Node | None:
+        """The node that best names the kernel in a message."""
+        return next(reversed(self.anchors), None)
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -83,8 +99,6 @@ def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
         homes[node] = hosts
         for group in hosts:
             group.nodes.insert(0, node)
-            if pattern(node).formula is None:
-                group.anchor = node
     return groups[::-1]
 
 
@@ -101,6 +115,30 @@ def _can_join(node: Node, consumers: list[Node], hosts: list[Group]) -> bool:
             pattern(user).formula and pattern(user).view is None for user in consumers
         )
         return pattern(node).is_strided_view or elementwise or not any(g.anchor for g in hosts)
-    (value,) = node.outputs
-    in_place = all(reads_in_place(u, value) and pattern(u).view is None for u in consumers)
-    return len(hosts) == 1 and in_place and not (pattern(node).formula is None and hosts[0].anchor)
+    if len(hosts) != 1 or any(pattern(user).view is not None for user in consumers):
+        return False
+    (value,), (host,) = node.outputs, hosts
+    is_epilogue = pattern(node).formula is not None or not host.anchors
+    if is_epilogue and all(reads_in_place(user, value) for user in consumers):
+        return True
+    return all(reads_own_row(user, value) for user in consumers) and _extends_rows(node, host)
+
+
+def _extends_rows(node: Node, host: Group) -> bool:
+    """Whether `node` and `host`, which reads it row by row, make one of the chains of rows."""
+    products = [anchor for anchor in host.anchors if _is_batched_product(anchor)]
+    reductions = [anchor for anchor in host.anchors if _reduces_rows(anchor)]
+    if len(products) > 1 or len(products) + len(reductions) < len(host.anchors):
+        return False
+    if pattern(node).formula is not None:
+        return bool(host.anchors) or same_size(node.outputs[0].shape[-1], 1)
+    return _reduces_rows(node) or (_is_batched_product(node) and bool(products and reductions))
+
+
+def _is_batched_product(node: Node) -> bool:
+    return node.operator is matmul and node.outputs[0].ndim > 2
+
+
+def _reduces_rows(node: Node) -> bool:
+    is_product = node.operator in (matmul, packed_matmul)
+    return not is_product and bool(node.inputs) and pattern(node).reads_own_row(0)

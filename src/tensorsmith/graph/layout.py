@@ -13,26 +13,32 @@ from typing import TypeAlias, TypeVar
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.rewrite import users
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import product, ravel, same_size
-from tensorsmith.ops.packed import packed_conv, packed_matmul
+from tensorsmith.ops.packed import depthwise_conv, packed_conv, packed_matmul
+from tensorsmith.ops.transposed import interleave_phases
+from tensorsmith.ops.validate import normal_axes
 from tensorsmith.ops.winograd import winograd_conv
 
 T = TypeVar("T")
 Order: TypeAlias = tuple[int, ...]
 
-_CHANNELS_LAST = (ops.conv, packed_conv, winograd_conv)
+_CHANNELS_LAST = (packed_conv, depthwise_conv, winograd_conv, interleave_phases)
 _ROW_MAJOR = (ops.matmul, packed_matmul)
 
 
 class Layouts:
     def __init__(self, graph: Graph) -> None:
         self._orders: dict[Value, Order] = {}
-        visible = set(graph.outputs.values())
+        readers = users(graph)
         for node in graph.nodes:
             for value in node.outputs:
-                if value not in visible and (order := self._preferred(node, value)):
-                    self._orders[value] = order
+                consumers = readers.get(value, [])
+                # The caller and the bodies of control flow see row-major tensors.
+                if all(user and not user.subgraphs for user in consumers) and not node.subgraphs:
+                    order = self._preferred(node, value) or _sparing_a_transpose(consumers)
+                    self._orders.update({value: order} if order else {})
 
     def order(self, value: Value) -> Order:
         """The axes of `value`, from the one with the largest stride to the contiguous one."""
@@ -60,6 +66,15 @@ class Layouts:
             return None
         orders = (self._orders.get(x) for x in node.inputs if x.ndim == value.ndim)
         return next(filter(None, orders), None)
+
+
+def _sparing_a_transpose(consumers: Sequence[Node | None]) -> Order | None:
+    """The order that makes a value's only use free, if that is a transpose of its outer axes."""
+    if len(consumers) != 1 or not consumers[0] or consumers[0].operator is not ops.transpose:
+        return None
+    rank, axes = consumers[0].inputs[0].ndim, consumers[0].arguments["axes"]
+    order = () if axes is None else normal_axes(axes, rank)
+    return order if order[-1:] == (rank - 1,) else None
 
 
 def _keeps_axes(node: Node) -> bool:

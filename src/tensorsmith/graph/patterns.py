@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from tensorsmith.graph.graph import Node, Value
 from tensorsmith.ir.bounds import is_affine
+from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Load
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import same_shape
@@ -62,6 +63,23 @@ class Pattern:
         own = simplify(Load(tensor, self.formula.axis))
         return all(load is own for load in self.formula.loads if load.buffer is tensor)
 
+    def reads_own_row(self, operand: int) -> bool:
+        """Whether each row of the result, along its last axis, needs just that row of `operand`."""
+        tensor = self._operands[operand]
+        derived: set[Buffer] = {tensor}
+        for op in self._ops:
+            if not isinstance(op, ComputeOp):
+                return False
+            if reads := [load for load in op.loads if load.buffer in derived]:
+                if not op.axis or not same_shape(op.outputs[0].shape[:-1], tensor.shape[:-1]):
+                    return False
+                row = simplify(Load(tensor, op.axis)).children[:-1]
+                for load in reads:
+                    if any(simplify(i) is not j for i, j in zip(load.indices, row, strict=False)):
+                        return False
+                derived.update(op.outputs)
+        return tensor.ndim > 0 and derived.issuperset(self._results)
+
 
 _patterns: WeakKeyDictionary[Definition, Pattern] = WeakKeyDictionary()
 
@@ -75,3 +93,8 @@ def pattern(node: Node) -> Pattern:
 def reads_in_place(node: Node, value: Value) -> bool:
     places = [at for at, operand in enumerate(node.inputs) if operand is value]
     return all(map(pattern(node).reads_in_place, places))
+
+
+def reads_own_row(node: Node, value: Value) -> bool:
+    places = [at for at, operand in enumerate(node.inputs) if operand is value]
+    return all(map(pattern(node).reads_own_row, places))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from tensorsmith.errors import ArgumentError
 from tensorsmith.ir.expr import Expr
 from tensorsmith.lang.define import compute, reduce_axis
-from tensorsmith.lang.reducers import sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.operator import operator, require, require_equal
+from tensorsmith.ops.precision import converted
+from tensorsmith.ops.products import sum_of_products
 from tensorsmith.ops.validate import common_dtype, require_rank
 from tensorsmith.ops.windows import Pads, Steps, Window
 
@@ -41,10 +42,10 @@ def conv(
 
     def element(n: Expr, f: Expr, *position: Expr) -> Expr:
         channel = c if groups == 1 else f // (filters // groups) * depth + c
-        term = padded(n, channel, *window.source(position, taps)) * weight(f, c, *taps)
-        return sum_over(term, axis=[*taps, c])
+        pixel = padded(n, channel, *window.source(position, taps))
+        return sum_of_products(pixel, weight(f, c, *taps), [*taps, c])
 
-    result = compute((x.shape[0], filters, *output), element, "conv")
+    result = converted(compute((x.shape[0], filters, *output), element, "conv"), x.dtype)
     return result if bias is None else add_bias(result, bias)
 
 

@@ -6,35 +6,36 @@ tile reads them. Rows are flattened, so that a tile may cross from one image row
 
 from __future__ import annotations
 
-from tensorsmith.ir.build import const, select
+from tensorsmith.ir.build import cast, const, select
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import simplify
-from tensorsmith.ir.sizes import ceil_divide, product, ravel, unravel
+from tensorsmith.ir.sizes import ceil_divide, normal, product, ravel, unravel
 from tensorsmith.lang.define import compute, reduce_axis
-from tensorsmith.lang.reducers import sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.operator import operator
+from tensorsmith.ops.precision import converted
+from tensorsmith.ops.products import sum_of_products
 from tensorsmith.ops.windows import Pads, Steps, Window
 
 
 @operator
-def pack_panels(weight: Tensor, width: int) -> Tensor:
-    """`weight[..., column]` as `[column // width, ..., column % width]`, filled up with zeros."""
+def pack_panels(weight: Tensor, width: int, groups: int = 1) -> Tensor:
+    """`weight[..., column]` as `[group, panel, ..., lane]`. Zeros fill each group's last panel."""
     *lead, columns = weight.shape
+    each = normal(columns // groups)
 
-    def element(panel: Expr, *rest: Expr) -> Expr:
+    def element(group: Expr, panel: Expr, *rest: Expr) -> Expr:
         column = panel * width + rest[-1]
-        return select(
-            simplify(column < columns), weight(*rest[:-1], column), const(0, weight.dtype)
-        )
+        value = weight(*rest[:-1], group * each + column)
+        return select(simplify(column < each), value, const(0, weight.dtype))
 
-    return compute((ceil_divide(columns, width), *lead, width), element, "panels")
+    return compute((groups, ceil_divide(each, width), *lead, width), element, "panels")
 
 
-def panel_element(panels: Tensor, *indices: Expr) -> Expr:
-    """The element that was at `indices` before `pack_panels`."""
+def panel_element(panels: Tensor, group: Dim, *indices: Expr) -> Expr:
+    """The element that was at `indices` before `pack_panels`, counting columns within `group`."""
     width = panels.shape[-1]
-    return panels(indices[-1] // width, *indices[:-1], indices[-1] % width)
+    return panels(group, indices[-1] // width, *indices[:-1], indices[-1] % width)
 
 
 @operator
@@ -42,12 +43,14 @@ def packed_matmul(a: Tensor, panels: Tensor, columns: Dim) -> Tensor:
     """`a @ b`, given the panels of the matrix `b`."""
     *lead, depth = a.shape
     k = reduce_axis(depth)
-    flat = compute(
-        (product(lead), columns),
-        lambda row, f: sum_over(a(*unravel(row, lead), k) * panel_element(panels, k, f), axis=k),
-        "product",
+
+    def element(row: Expr, f: Expr) -> Expr:
+        return sum_of_products(a(*unravel(row, lead), k), panel_element(panels, 0, k, f), [k])
+
+    flat = compute((product(lead), columns), element, "product")
+    return compute(
+        (*lead, columns), lambda *i: cast(a.dtype, flat[ravel(i[:-1], lead), i[-1]]), "matmul"
     )
-    return compute((*lead, columns), lambda *i: flat[ravel(i[:-1], lead), i[-1]], "matmul")
 
 
 @operator
@@ -55,16 +58,37 @@ def packed_conv(
     x: Tensor, panels: Tensor, filters: Dim, strides: Steps, pads: Pads, dilations: Steps
 ) -> Tensor:
     """A convolution, given the panels of its weights in the order taps, channels, filters."""
-    window = Window.over(x.shape[2:], panels.shape[1:-2], strides, pads, dilations)
+    groups, _, *kernel, depth, _ = panels.shape
+    window = Window.over(x.shape[2:], tuple(kernel), strides, pads, dilations)
     output = window.output()
-    pixels = (x.shape[0], *output)
-    padded, taps, c = window.padded(x, output), window.taps(), reduce_axis(x.shape[1], "c")
+    pixels, each = (x.shape[0], *output), normal(filters // groups)
+    padded, taps, c = window.padded(x, output), window.taps(), reduce_axis(depth, "c")
 
-    def element(pixel: Expr, f: Expr) -> Expr:
+    def element(group: Expr, pixel: Expr, f: Expr) -> Expr:
         n, *position = unravel(pixel, pixels)
-        term = padded(n, c, *window.source(position, taps)) * panel_element(panels, *taps, c, f)
-        return sum_over(term, axis=[*taps, c])
+        value = padded(n, group * depth + c, *window.source(position, taps))
+        return sum_of_products(value, panel_element(panels, group, *taps, c, f), [*taps, c])
 
-    flat = compute((product(pixels), filters), element, "product")
-    shape = (x.shape[0], filters, *output)
-    return compute(shape, lambda n, f, *position: flat[ravel((n, *position), pixels), f], "conv")
+    flat = compute((groups, product(pixels), each), element, "product")
+
+    def unflatten(n: Expr, f: Expr, *position: Expr) -> Expr:
+        return cast(x.dtype, flat[f // each, ravel((n, *position), pixels), f % each])
+
+    return compute((x.shape[0], filters, *output), unflatten, "conv")
+
+
+@operator
+def depthwise_conv(
+    x: Tensor, weight: Tensor, strides: Steps, pads: Pads, dilations: Steps
+) -> Tensor:
+    """A convolution of each channel with a filter of its own, given `weight[*taps, 0, channel]`."""
+    window = Window.over(x.shape[2:], weight.shape[:-2], strides, pads, dilations)
+    output = window.output()
+    padded, taps = window.padded(x, output), window.taps()
+
+    def element(n: Expr, c: Expr, *position: Expr) -> Expr:
+        return sum_of_products(
+            padded(n, c, *window.source(position, taps)), weight(*taps, 0, c), taps
+        )
+
+    return converted(compute((*x.shape[:2], *output), element, "depthwise"), x.dtype)

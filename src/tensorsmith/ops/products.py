@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from tensorsmith.ir.expr import Expr
+from collections.abc import Sequence
+
+from tensorsmith.ir.build import cast
+from tensorsmith.ir.expr import Axis, Expr
 from tensorsmith.lang.define import compute, reduce_axis
 from tensorsmith.lang.reducers import sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import broadcast_indices, broadcast_shape
 from tensorsmith.ops.operator import operator, require_equal
+from tensorsmith.ops.precision import converted, working_dtype
 from tensorsmith.ops.validate import common_dtype, require_rank
+
+
+def sum_of_products(left: Expr, right: Expr, axes: Sequence[Axis]) -> Expr:
+    """Sums in the working type, since 16-bit floats would lose all but the first terms."""
+    dtype = working_dtype(left.dtype)
+    return sum_over(cast(dtype, left) * cast(dtype, right), axis=axes)
 
 
 @operator
@@ -26,6 +36,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         lead, rest = indices[: len(batch)], indices[len(batch) :]
         left = a(*broadcast_indices(a.shape[:-2], lead, batch), *rest[: len(rows)], k)
         right = b(*broadcast_indices(b.shape[:-2], lead, batch), k, *rest[len(rows) :])
-        return sum_over(left * right, axis=k)
+        return sum_of_products(left, right, [k])
 
-    return compute((*batch, *rows, *columns), element, "matmul")
+    return converted(compute((*batch, *rows, *columns), element, "matmul"), a.dtype)

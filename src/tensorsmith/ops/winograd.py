@@ -136,7 +136,9 @@ def winograd_conv(x: Tensor, panels: Tensor, filters: Dim, pads: Pads, tile: int
     )
     products = compute(
         (side, side, tiles, filters),
-        lambda a, b, t, f: sum_over(data[t, a, b, c] * panel_element(panels, a, b, c, f), axis=c),
+        lambda a, b, t, f: sum_over(
+            data[t, a, b, c] * panel_element(panels, 0, a, b, c, f), axis=c
+        ),
         "product",
     )
     blocks = _along_both_axes(

@@ -6,6 +6,7 @@ right operand and broadcasts one element of the left operand for each row.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from tensorsmith.ir.expr import Axis, Binary, Expr, Load
@@ -19,6 +20,7 @@ from tensorsmith.schedules.machine import Machine, volume
 
 # With this many rows to a block, fetching or packing the right operand is a small part of its work.
 _MANY_ROWS = 256
+_BAND_TILES = 4
 _PACKING_TASKS = 16
 _FEWEST_PACKED_PANELS = 2
 
@@ -80,7 +82,10 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     height = 1 if product.row is None else machine.tile_rows(product.row.extent)
     repack = product.rows > 2 * height and not _reads_panels(flow, total, product, width)
     depth = volume(total.op.reduce_axis)
+    chain = _feeding_rows(flow, total, product)
     blocks = _Blocks.choose(product, machine, depth, (height, width), repack=repack)
+    if chain or store.site:
+        blocks = _Blocks(None, _MANY_ROWS // height if chain else None)
 
     rows, columns = gather(
         store, [[] if product.row is None else parts[product.row], parts[product.column]]
@@ -90,10 +95,13 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     panels, tile_columns = split_if_any(store, columns, width)
     column_blocks, panels = _blocked(store, panels, blocks.panels)
     row_blocks, row_tiles = _blocked(store, row_tiles, blocks.row_tiles)
-    outer, inner = [*batch, *column_blocks, *row_blocks], [*row_tiles, *panels]
+    bands, row_tiles = _blocked(store, row_tiles, _BAND_TILES if chain else None)
+    outer = [*batch, *column_blocks, *row_blocks]
+    # A band has few rows, so there it is the panel that stays in the first-level cache.
+    inner = [*bands, *panels, *row_tiles] if chain or store.site else [*row_tiles, *panels]
     store.reorder(*outer, *inner, *tile_rows, *tile_columns)
     work = volume(store.op.axis) * depth // machine.lanes(product.right.dtype)
-    if repack or blocks.streams:
+    if repack or chain or blocks.streams:
         outer = distribute(store, outer, work)
     else:
         outer, inner = distribute(store, [*outer, *inner], work), []
@@ -102,11 +110,33 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     store.vectorize(*tile_columns)
     total.compute_at(store, [*outer, *inner][-1])
     accumulate_in_registers(total, product)
+    for producer in chain:
+        producer.compute_at(store, *bands)
     if repack:
-        _pack(flow, total, product, store, outer[-1])
+        _pack(
+            flow,
+            total,
+            product,
+            (store, outer[-1]) if outer and not store.site else _task_of(store),
+        )
     elif blocks.streams and isinstance(product.right.buffer, Tensor):
         store.prefetch(product.right.buffer, outer[-1], 1)
     return [total, store]
+
+
+def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[Stage]:
+    """The stages that make the left operand row by row, as the softmax does in attention."""
+    if product.row is None:
+        return []
+    chain, shared = flow.row_chain(total, [product.row])
+    return chain if shared else []
+
+
+def _task_of(stage: Stage) -> tuple[Stage, Axis] | None:
+    """The loop around the band in which `stage` is computed, so that all bands share one packing."""
+    host, band = stage.site or (stage, None)
+    outside = list(itertools.takewhile(lambda axis: axis is not band, host.leaves))
+    return (host, outside[-1]) if stage.site and outside else None
 
 
 @dataclass(frozen=True)
@@ -152,7 +182,9 @@ def _reads_panels(flow: Dataflow, total: Stage, product: Contraction, width: int
     return in_order and flow.stride(product.right, product.column) == 1
 
 
-def _pack(flow: Dataflow, total: Stage, product: Contraction, store: Stage, at: Axis) -> None:
+def _pack(
+    flow: Dataflow, total: Stage, product: Contraction, site: tuple[Stage, Axis] | None
+) -> None:
     """Copy a block of the right operand, with its columns contiguous, for all row tiles to read."""
     reads = [load for load in total.op.loads if product.column in load.variables]
     if len(reads) != 1 or not isinstance(reads[0].buffer, Tensor):
@@ -160,7 +192,8 @@ def _pack(flow: Dataflow, total: Stage, product: Contraction, store: Stage, at: 
     block = flow.schedule[flow.schedule.cache_read(reads[0].buffer, "global", [total.op])]
     indices = dict(zip(block.op.axis, reads[0].indices, strict=True))
     order = sorted(block.op.axis, key=lambda axis: product.column in indices[axis].variables)
-    block.compute_at(store, at)
+    if site:
+        block.compute_at(*site)
     block.reorder_storage(*order)
     block.reorder(*order)
     block.vectorize(order[-1])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import Axis, Expr, Load, Select
+from tensorsmith.ir.expr import Axis, Binary, Call, Expr, Load, Select
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import estimate, normal, ravel, same_size
 from tensorsmith.ir.traverse import substitute, walk
@@ -80,6 +80,30 @@ class Dataflow:
         readers = self.readers(stage)
         return readers[0] if len(readers) == 1 and self.is_movable(stage) else None
 
+    def row_chain(self, last: Stage, axes: Iterable[Axis]) -> tuple[list[Stage], set[Axis]]:
+        """The unscheduled stages that feed only `last` and keep some of its `axes`, consumers first,
+        and the axes that they all keep. A stage keeps an axis if it is only read at that position."""
+        shared = {axis for axis in axes if not is_unit(axis)}
+        own: dict[Stage, dict[Axis, Axis]] = {last: {axis: axis for axis in shared}}
+        for stage in reversed(self.stages):
+            readers = self.readers(stage)
+            free = stage not in self.scheduled and self.is_movable(stage)
+            if not free or not readers or not all(reader in own for reader in readers):
+                continue
+            reads = [
+                (own[reader], load) for reader in readers for load in self.reads(reader, stage)
+            ]
+            kept = {
+                axis: mine
+                for axis in shared
+                for at, mine in enumerate(stage.op.axis)
+                if all(load.indices[at] is theirs.get(axis) for theirs, load in reads)
+            }
+            if kept or not shared:
+                own[stage] = kept
+                shared &= kept.keys()
+        return list(own)[1:], shared
+
     def store_as(self, stage: Stage, axes: Sequence[Axis]) -> None:
         stage.reorder_storage(*axes)
         places = {axis: at for at, axis in enumerate(stage.op.axis)}
@@ -106,7 +130,7 @@ class Dataflow:
         if op.reduction is not None or not self.is_movable(stage):
             return False
         reads = [(r, load) for r in self.readers(stage) for load in self.reads(r, stage)]
-        if all(isinstance(value, Load) or not value.reads_memory for value in op.body):
+        if all(map(_costs_nothing, op.body)):
             return True
         if len({load.indices for _, load in reads}) > 1:
             return False
@@ -116,6 +140,14 @@ class Dataflow:
             if not load.variables.issuperset(axes) or (definition.reduce_axis and is_padding(op)):
                 return False
         return True
+
+
+def _costs_nothing(value: Expr) -> bool:
+    """A view, or arithmetic on indices. A table of sines or of quotients is worth storing."""
+    costly = (
+        e for e in walk(value) if isinstance(e, Call) or (isinstance(e, Binary) and e.op == "/")
+    )
+    return isinstance(value, Load) or not (value.reads_memory or next(costly, None) is not None)
 
 
 def _simplified(op: ComputeOp, body: Sequence[Expr]) -> ComputeOp:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorsmith.ir.expr import Axis, Load
-from tensorsmith.ir.sizes import product, same_size
+from tensorsmith.ir.expr import Axis, Binary, Const, Dim, Expr, Load
+from tensorsmith.ir.sizes import estimate, product, same_size
+from tensorsmith.ir.traverse import walk
 from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.dataflow import Dataflow, digits, is_unit
 from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, volume
@@ -16,7 +17,7 @@ _SHORT_REDUCTION = 6
 
 def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
     """Share the outermost of the adjacent `loops` among threads. Gives the loops as they are then."""
-    if work < PARALLEL_WORK or not loops:
+    if work < PARALLEL_WORK or not loops or stage.site:
         return list(loops)
 
     def fixed_volume(count: int) -> int:
@@ -47,8 +48,9 @@ def epilogue(flow: Dataflow, stage: Stage) -> tuple[Stage, Stage, dict[Axis, lis
     The third result gives, for each axis of the accumulator, the reader's axes that make it up.
     """
     reader = flow.sole_reader(stage)
-    parts = reader and _factors(stage, reader, flow.reads(reader, stage))
-    if reader is None or parts is None or reader in flow.scheduled:
+    free = reader is not None and reader not in flow.scheduled
+    parts = _factors(stage, reader, flow.reads(reader, stage)) if reader and free else None
+    if reader is None or parts is None:
         cache = flow.cache_write(stage)
         return cache, stage, {a: [b] for a, b in zip(cache.op.axis, stage.op.axis, strict=True)}
     stage.set_scope("local")
@@ -56,19 +58,35 @@ def epilogue(flow: Dataflow, stage: Stage) -> tuple[Stage, Stage, dict[Axis, lis
 
 
 def _factors(stage: Stage, reader: Stage, reads: Sequence[Load]) -> dict[Axis, list[Axis]] | None:
+    """Splits the axes of `reader` that index two axes of `stage`, but only if it succeeds."""
     if reader.op.reduce_axis or len({load.indices for load in reads}) != 1:
         return None
-    parts: dict[Axis, list[Axis]] = {}
+    sizes: dict[Expr, Dim] = {axis: axis.extent for axis in reader.op.axis if not is_unit(axis)}
+    splits: dict[Axis, tuple[Expr, Expr]] = {}
+    for expr in walk(*reads[0].indices):
+        match expr:
+            case Binary("//", Axis(extent=int(extent)) as axis, Const(int(factor))) if (
+                axis in sizes
+            ):
+                if factor > 0 and extent % factor == 0:
+                    del sizes[axis]
+                    splits[axis] = expr, axis % factor
+                    sizes.update(zip(splits[axis], (extent // factor, factor), strict=True))
+    parts: dict[Axis, list[Expr]] = {}
+    unused = dict(sizes)
     for axis, index in zip(stage.op.axis, reads[0].indices, strict=True):
         atoms = digits(index)
-        parts[axis] = [atom for atom in atoms or () if isinstance(atom, Axis)]
-        if atoms is None or len(atoms) > len(parts[axis]):
+        if atoms is None or not all(unused.pop(atom, None) is not None for atom in atoms):
             return None
-        if not same_size(product(part.extent for part in parts[axis]), axis.extent):
+        if not same_size(product(sizes[atom] for atom in atoms), axis.extent):
             return None
-    used = [part for group in parts.values() for part in group]
-    needed = {axis for axis in reader.op.axis if not is_unit(axis)}
-    return parts if len(used) == len(needed) and set(used) == needed else None
+        parts[axis] = atoms
+    if unused:
+        return None
+    loops: dict[Expr, Axis] = {axis: axis for axis in reader.op.axis}
+    for axis, halves in splits.items():
+        loops.update(zip(halves, reader.split(axis, estimate(sizes[halves[1]])), strict=True))
+    return {axis: [loops[atom] for atom in atoms] for axis, atoms in parts.items()}
 
 
 def gather(stage: Stage, groups: Sequence[Sequence[Axis]]) -> list[Axis | None]:

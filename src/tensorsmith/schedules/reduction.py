@@ -25,7 +25,7 @@ def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[S
     if (axis := contiguous_reduction(flow, stage, machine)) is not None:
         work = volume([*stage.op.axis, *stage.op.reduce_axis]) // 4
         outer = distribute(stage, stage.op.axis, work)
-        reduce_in_lanes(stage, axis, machine, (stage, outer[-1]) if outer else None)
+        reduce_in_lanes(stage, axis, machine, (stage, outer[-1]) if outer else stage.site)
         return [stage]
     if not stage.op.axis:
         return [stage]

@@ -21,7 +21,7 @@ def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]
     """Schedule `stage` and the reductions that it broadcasts, if they share its outer axes."""
     if stage.op.reduction is not None:
         return []
-    members, shared = _row_stages(flow, stage)
+    members, shared = flow.row_chain(stage, stage.op.axis)
     axes = memory_order(flow, stage)
     rows = [axis for axis in axes if axis in shared or is_unit(axis)]
     within = [axis for axis in axes if axis not in set(rows)]
@@ -40,32 +40,12 @@ def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]
     stage.reorder(*rows, *within)
     stage.vectorize(lanes)
     rows = distribute(stage, rows, work)
-    site = (stage, rows[-1]) if rows else None
+    site = (stage, rows[-1]) if rows else stage.site
     for member in members:
         if site:
             member.compute_at(*site)
         _inside_row(flow, member, machine, site)
     return [stage, *members]
-
-
-def _row_stages(flow: Dataflow, last: Stage) -> tuple[list[Stage], set[Axis]]:
-    """The stages that only feed `last`, consumers first, and the axes of `last` that all keep."""
-    own: dict[Stage, dict[Axis, Axis]] = {last: {axis: axis for axis in last.op.axis}}
-    shared = set(last.op.axis)
-    for stage in reversed(flow.stages):
-        readers = flow.readers(stage)
-        free = stage not in flow.scheduled and flow.is_movable(stage)
-        if not free or not readers or not all(reader in own for reader in readers):
-            continue
-        reads = [(own[reader], load) for reader in readers for load in flow.reads(reader, stage)]
-        own[stage] = {
-            axis: stage.op.axis[at]
-            for axis in shared
-            for at in range(len(stage.op.axis))
-            if all(load.indices[at] is theirs.get(axis) for theirs, load in reads)
-        }
-        shared &= own[stage].keys()
-    return list(own)[1:], shared
 
 
 def _inside_row(

@@ -11,7 +11,8 @@ from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32
 from tensorsmith.ir.sizes import estimate, static_shape
 from tensorsmith.ops.convolution import add_bias
-from tensorsmith.ops.packed import pack_panels, packed_conv, packed_matmul
+from tensorsmith.ops.packed import depthwise_conv, pack_panels, packed_conv, packed_matmul
+from tensorsmith.ops.precision import working_dtype
 from tensorsmith.ops.validate import per_axis
 from tensorsmith.ops.winograd import TILE_SIZES, filter_transform, transform_filters, winograd_conv
 
@@ -28,43 +29,44 @@ class Blocking:
     panel_bytes: int
     winograd: bool = True
 
-    def panel_width(self, weight: Value) -> int:
-        return self.panel_bytes // weight.dtype.size
+    def pack(self, weight: Value, groups: int = 1) -> Value:
+        width = self.panel_bytes // working_dtype(weight.dtype).size
+        if isinstance(columns := weight.shape[-1], int):
+            width = max(min(width, columns // groups), 1)
+        panels: Value = pack_panels(weight, width, groups)
+        return panels
 
 
 def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
-    def rule(node: Node, arguments: dict[str, Any]) -> Value | None:
-        if node.operator is ops.conv and arguments["groups"] == 1:
+    def rule(node: Node, arguments: dict[str, Any]) -> Any:
+        if node.operator is ops.conv:
             result = _convolution(node, arguments, blocking)
-            return add_bias(result, arguments["bias"]) if arguments["bias"] else result  # type: ignore[no-any-return]
-        if (
-            node.operator is ops.matmul
-            and arguments["b"].ndim == 2
-            and arguments["b"].data is not None
-        ):
+            return add_bias(result, arguments["bias"]) if arguments["bias"] else result
+        if node.operator is ops.matmul:
             a, b = arguments["a"], arguments["b"]
-            return packed_matmul(a, pack_panels(b, blocking.panel_width(b)), b.shape[1])  # type: ignore[no-any-return]
+            if b.ndim == 2 and b.data is not None:
+                return packed_matmul(a, blocking.pack(b), b.shape[1])
         return None
 
     return rewrite(graph, rule)
 
 
 def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> Any:
-    x, weight, strides, pads, dilations = (
-        arguments[name] for name in ("x", "weight", "strides", "pads", "dilations")
-    )
-    filters, width = weight.shape[0], blocking.panel_width(weight)
+    x, weight, groups = arguments["x"], arguments["weight"], arguments["groups"]
+    geometry = {name: arguments[name] for name in ("strides", "pads", "dilations")}
+    filters, rank = weight.shape[0], x.ndim - 2
     steps = {
-        *per_axis(strides, x.ndim - 2, "strides"),
-        *per_axis(dilations, x.ndim - 2, "dilations"),
+        step for name in ("strides", "dilations") for step in per_axis(geometry[name], rank, name)
     }
-    fits = steps == {1} and static_shape(weight.shape[2:]) == (3, 3) and x.dtype is FLOAT32
-    if blocking.winograd and fits and weight.data is not None:
-        if tile := _winograd_tile(weight, node.outputs[0]):
-            panels = pack_panels(transform_filters(weight, filter_transform(tile)), width)
-            return winograd_conv(x, panels, filters, pads, tile)
-    panels = pack_panels(ops.transpose(weight, (*range(2, x.ndim), 1, 0)), width)
-    return packed_conv(x, panels, filters, strides, pads, dilations)
+    fits = groups == 1 and steps == {1} and static_shape(weight.shape[2:]) == (3, 3)
+    allowed = blocking.winograd and x.dtype is FLOAT32 and weight.data is not None
+    if fits and allowed and (tile := _winograd_tile(weight, node.outputs[0])):
+        panels = blocking.pack(transform_filters(weight, filter_transform(tile)))
+        return winograd_conv(x, panels, filters, geometry["pads"], tile)
+    filters_last = ops.transpose(weight, (*range(2, x.ndim), 1, 0))
+    if groups > 1 and static_shape(weight.shape[:2]) == (groups, 1):
+        return depthwise_conv(x, filters_last, **geometry)
+    return packed_conv(x, blocking.pack(filters_last, groups), filters, **geometry)
 
 
 def _winograd_tile(weight: Value, result: Value) -> int | None:
