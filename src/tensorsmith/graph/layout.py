@@ -37,7 +37,7 @@ class Layouts:
                 consumers = readers.get(value, [])
                 # The caller and the bodies of control flow see row-major tensors.
                 if all(user and not user.subgraphs for user in consumers) and not node.subgraphs:
-                    order = self._preferred(node, value) or _sparing_a_transpose(consumers)
+                    order = self._preferred(node, value) or _sparing_a_transpose(node, consumers)
                     self._orders.update({value: order} if order else {})
 
     def order(self, value: Value) -> Order:
@@ -68,11 +68,12 @@ class Layouts:
         return next(filter(None, orders), None)
 
 
-def _sparing_a_transpose(consumers: Sequence[Node | None]) -> Order | None:
+def _sparing_a_transpose(node: Node, consumers: Sequence[Node | None]) -> Order | None:
     """The order that makes a value's only use free, if that is a transpose of its outer axes."""
-    if len(consumers) != 1 or not consumers[0] or consumers[0].operator is not ops.transpose:
+    user = consumers[0] if len(consumers) == 1 else None
+    if not user or user.operator is not ops.transpose or pattern(node).view is not None:
         return None
-    rank, axes = consumers[0].inputs[0].ndim, consumers[0].arguments["axes"]
+    rank, axes = user.inputs[0].ndim, user.arguments["axes"]
     order = () if axes is None else normal_axes(axes, rank)
     return order if order[-1:] == (rank - 1,) else None
 

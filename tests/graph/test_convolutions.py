@@ -1,0 +1,110 @@
+"""Each algorithm that a convolution is rewritten into, against torch."""
+
+import numpy as np
+import pytest
+import torch
+from support import assert_close, normal
+
+import tensorsmith as ts
+from tensorsmith import ops
+
+# name: (operator, input, weight, attributes)
+CASES = {
+    "F(4,3)": ("winograd_conv", (1, 32, 20, 24), (48, 32, 3, 3), {"pads": 1}),
+    "ragged tiles and channels": ("winograd_conv", (2, 37, 15, 14), (27, 37, 3, 3), {"pads": 1}),
+    "no padding": ("winograd_conv", (1, 32, 19, 4), (32, 32, 3, 3), {}),
+    "small deep map": ("winograd_conv", (1, 136, 7, 7), (136, 136, 3, 3), {"pads": 1}),
+    "stem": ("packed_conv", (1, 3, 30, 33), (20, 3, 7, 7), {"strides": 2, "pads": 3}),
+    "pointwise": ("packed_conv", (2, 24, 7, 7), (40, 24, 1, 1), {}),
+    "streamed weights": ("packed_conv", (1, 96, 7, 7), (96, 96, 3, 3), {"strides": 2, "pads": 1}),
+    "one filter": ("packed_conv", (1, 32, 70), (1, 32, 7), {"pads": 3}),
+    "dilated 1-D": ("packed_conv", (1, 9, 50), (17, 9, 3), {"dilations": 3, "pads": 3}),
+    "3-D": ("packed_conv", (1, 2, 5, 6, 7), (5, 2, 2, 3, 2), {"strides": (1, 2, 1)}),
+    "grouped": ("packed_conv", (1, 12, 9, 9), (24, 4, 3, 3), {"groups": 3, "pads": 1}),
+    "channel multiplier": ("packed_conv", (1, 4, 9, 9), (8, 1, 3, 3), {"groups": 4}),
+    "depthwise": ("depthwise_conv", (2, 40, 15, 15), (40, 1, 3, 3), {"groups": 40, "pads": 1}),
+    "strided depthwise": (
+        "depthwise_conv",
+        (1, 19, 15, 18),
+        (19, 1, 5, 5),
+        {"groups": 19, "pads": 2, "strides": 2},
+    ),
+}
+
+
+def torch_conv(x, weight, bias=None, *, strides=1, pads=0, dilations=1, groups=1):
+    function = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
+    tensors = (
+        None if array is None else torch.from_numpy(array).double() for array in (x, weight, bias)
+    )
+    return function(*tensors, strides, pads, dilations, groups).numpy()
+
+
+def between_layers(x, layer):
+    """A pointwise convolution on each side makes `layer` read and write channels last."""
+
+    def identity(value):
+        channels = value.shape[1]
+        return ops.conv(
+            value,
+            np.eye(channels, dtype=value.dtype).reshape(channels, channels, *[1] * (x.ndim - 2)),
+        )
+
+    return identity(layer(identity(x)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_algorithms(name):
+    operator, shape, weight_shape, attributes = CASES[name]
+    x, weight, bias = normal(*shape), normal(*weight_shape), normal(weight_shape[0])
+    graph = ts.Graph()
+    data = graph.input("x", shape)
+    graph.output(
+        "y", between_layers(data, lambda v: ops.relu(ops.conv(v, weight, bias, **attributes)))
+    )
+    module = ts.compile(graph)
+    assert operator in module.get_source("graph")
+    assert_close(module(x), np.maximum(torch_conv(x, weight, bias, **attributes), 0))
+
+
+def test_open_batch_and_image_size():
+    first, second, third = normal(32, 3, 3, 3), normal(32, 32, 3, 3), normal(32, 1, 3, 3)
+    graph = ts.Graph()
+    x = ops.conv(graph.input("x", ("batch", 3, "height", "width")), first, strides=2, pads=1)
+    graph.output("y", ops.conv(ops.conv(x, second, pads=1), third, pads=1, groups=32))
+    module = ts.compile(graph)
+    assert module["main"].inputs[0].shape == ("batch", 3, "height", "width")
+    for shape in [(1, 3, 1, 1), (0, 3, 8, 8), (3, 3, 17, 30), (1, 3, 64, 65)]:
+        x = normal(*shape)
+        expected = torch_conv(torch_conv(x, first, strides=2, pads=1), second, pads=1)
+        assert_close(module(x), torch_conv(expected, third, pads=1, groups=32))
+
+
+def test_weights_given_at_the_call():
+    graph = ts.Graph()
+    graph.output(
+        "y", ops.conv(graph.input("x", (1, 5, 9, 9)), graph.input("w", (7, 5, 3, 3)), pads=1)
+    )
+    x, weight = normal(1, 5, 9, 9), normal(7, 5, 3, 3)
+    assert_close(ts.compile(graph)(x, weight), torch_conv(x, weight, pads=1))
+
+
+def test_without_winograd_a_nan_reaches_only_its_windows():
+    x, weight = normal(1, 32, 16, 16), normal(32, 32, 3, 3)
+    x[0, 0, 5, 6] = np.nan
+    graph = ts.Graph()
+    graph.output("y", ops.relu(ops.conv(graph.input("x", x.shape), weight, pads=1)))
+    expected = np.zeros((1, 32, 16, 16), bool)
+    expected[:, :, 4:7, 5:8] = True
+    np.testing.assert_array_equal(np.isnan(ts.compile(graph, winograd=False)(x)), expected)
+    assert np.isnan(ts.compile(graph)(x))[expected].all()
+
+
+def test_half_precision_products_are_summed_in_float32():
+    graph = ts.Graph()
+    x = graph.input("x", (1, 4096, 1), "float16")
+    graph.output("conv", ops.conv(x, np.ones((2, 4096, 1), np.float16)))
+    graph.output("matmul", ops.reshape(x, (1, 4096)) @ np.ones((4096, 2), np.float16))
+    for result in ts.compile(graph).run({"x": np.ones((1, 4096, 1), np.float16)}).values():
+        assert result.dtype == np.float16
+        assert result.ravel().tolist() == [4096, 4096]

@@ -1,0 +1,121 @@
+"""What becomes one kernel, what needs none, and that results stay the same."""
+
+import re
+
+import numpy as np
+from support import assert_close, normal
+
+import tensorsmith as ts
+from tensorsmith import ops
+
+
+def check(model, kernels, **shapes):
+    """`model` takes the operators' operands, so on arrays it is its own unoptimised reference."""
+    graph = ts.Graph()
+    graph.output("y", model(*(graph.input(name, shape) for name, shape in shapes.items())))
+    module = ts.compile(graph)
+    arrays = [normal(*shape, seed=at) for at, shape in enumerate(shapes.values())]
+    assert_close(module(*arrays), model(*arrays))
+    host = module.get_source("loops").rpartition("def main")[2]
+    assert len(re.findall(r"^    \w+\(", host, re.MULTILINE)) == kernels
+    return module
+
+
+def statistics(channels):
+    return (*(normal(channels, seed=at) for at in range(3)), np.abs(normal(channels, seed=3)) + 0.1)
+
+
+def test_batch_norm_goes_into_the_weights_and_the_rest_into_the_epilogue():
+    weight = normal(8, 8, 3, 3)
+
+    def block(x):
+        y = ops.batch_norm(ops.conv(x, weight, normal(8), pads=1), *statistics(8))
+        return ops.relu(ops.add(ops.multiply(y, normal(8, 1, 1)), x))
+
+    text = check(block, kernels=1, x=(1, 8, 9, 9)).get_source("graph")
+    assert "batch_norm" not in text
+    assert "multiply" not in text
+
+
+def test_a_convolution_with_two_readers_keeps_its_weights():
+    def model(x):
+        y = ops.conv(x, normal(8, 4, 1, 1))
+        return ops.add(ops.batch_norm(y, *statistics(8)), y)
+
+    check(model, kernels=1, x=(2, 4, 5, 5))
+
+
+def test_a_scale_along_another_axis_is_not_taken_for_one_per_channel():
+    check(
+        lambda x: ops.multiply(ops.conv(x, normal(5, 4, 1, 1)), normal(5)),
+        kernels=1,
+        x=(1, 4, 5, 5),
+    )
+
+
+def test_a_diamond_of_elementwise_nodes_is_one_epilogue():
+    def model(x):
+        y = ops.matmul(x, normal(12, 20))
+        return ops.multiply(y, ops.sigmoid(y))
+
+    check(model, kernels=1, x=(3, 7, 12))
+
+
+def test_flattening_channels_last_data_keeps_the_logical_order():
+    def model(x):
+        return ops.matmul(ops.reshape(ops.conv(x, normal(6, 3, 2, 2)), (2, -1)), normal(96, 5))
+
+    check(model, kernels=3, x=(2, 3, 5, 5))
+
+
+def test_a_reshape_after_a_global_pool_is_free():
+    def model(x):
+        pooled = ops.mean(ops.conv(x, normal(24, 3, 1, 1)), (2, 3), keepdims=True)
+        return ops.matmul(ops.reshape(pooled, (1, 24)), normal(24, 10))
+
+    check(model, kernels=3, x=(1, 3, 7, 7))
+
+
+def test_a_decomposed_layer_norm_is_one_kernel():
+    def model(x):
+        centred = ops.subtract(x, ops.mean(x, -1, keepdims=True))
+        variance = ops.mean(ops.multiply(centred, centred), -1, keepdims=True)
+        return ops.multiply(ops.divide(centred, ops.sqrt(ops.add(variance, 1e-5))), normal(100))
+
+    check(model, kernels=1, x=(2, 9, 100))
+
+
+def test_attention_with_its_transposes_is_one_kernel():
+    def model(q, k, v, mask):
+        q, k, v = (ops.transpose(ops.reshape(x, (1, 29, 3, 8)), (0, 2, 1, 3)) for x in (q, k, v))
+        scores = ops.add(ops.multiply(ops.matmul(q, ops.transpose(k, (0, 1, 3, 2))), 0.3), mask)
+        mixed = ops.transpose(ops.matmul(ops.softmax(scores), v), (0, 2, 1, 3))
+        return ops.matmul(ops.reshape(mixed, (1, 29, 24)), normal(24, 24))
+
+    check(model, kernels=2, q=(1, 29, 24), k=(1, 29, 24), v=(1, 29, 24), mask=(1, 1, 1, 29))
+
+
+def test_equal_layers_share_a_kernel_and_two_slots_of_the_arena():
+    def model(x):
+        for layer in range(6):
+            x = ops.tanh(ops.matmul(x, normal(16, 16, seed=layer) / 4))
+        return x
+
+    loops = check(model, kernels=6, x=(4, 16)).get_source("loops")
+    assert loops.count("def ") == 2
+    assert "arena: uint8[512]" in loops
+
+
+def test_outputs_that_are_inputs_constants_or_each_other():
+    graph = ts.Graph()
+    x = graph.input("x", (3,))
+    doubled = x * 2
+    for name, value in {"x": x, "a": doubled, "b": doubled, "c": np.arange(2.0)}.items():
+        graph.output(name, value)
+    results = ts.compile(graph).run({"x": np.ones(3, np.float32)})
+    assert {name: array.tolist() for name, array in results.items()} == {
+        "x": [1, 1, 1],
+        "a": [2, 2, 2],
+        "b": [2, 2, 2],
+        "c": [0, 1],
+    }
