@@ -8,20 +8,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from numpy.typing import NDArray
+
 from tensorsmith.codegen.cache import content_key
-from tensorsmith.driver.host import host_program, requirements
+from tensorsmith.driver.host import host_program
 from tensorsmith.driver.kernels import KernelTable
 from tensorsmith.driver.module import CompiledModule, Lowered, Progress, make_module, silent
 from tensorsmith.errors import ModelError
 from tensorsmith.frontends import import_model
-from tensorsmith.graph.fusion import fuse
 from tensorsmith.graph.graph import Graph
-from tensorsmith.graph.layout import Layouts
 from tensorsmith.graph.passes.affine import fold_channel_scales
 from tensorsmith.graph.passes.algorithms import Blocking, choose_algorithms
 from tensorsmith.graph.passes.cleanup import drop_identities, separate_outputs
 from tensorsmith.graph.passes.constants import fold_constants
-from tensorsmith.graph.rewrite import rewrite
+from tensorsmith.graph.rewrite import all_graphs, everywhere, rewrite
 from tensorsmith.ir.names import Names
 from tensorsmith.lang.printer import format_tensors
 from tensorsmith.schedules.machine import Machine
@@ -46,19 +46,21 @@ def compile(  # noqa: A001
     target: str | Target = "cpu",
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    constants: Mapping[str, Any] | None = None,
     winograd: bool = True,
     progress: Progress | None = None,
 ) -> CompiledModule:
     """Compile an ONNX file, an `onnx.ModelProto` or a `ts.Graph` into a module with one function, `main`.
 
-    `shapes` fixes or names the sizes of inputs. Winograd's algorithm makes 3x3 convolutions faster
+    `shapes` fixes or names the sizes of inputs, and `constants` turns inputs into constants
+    with the given contents. Winograd's algorithm makes 3x3 convolutions faster
     but spreads a NaN or an infinity over a 4x4 tile; `winograd=False` turns it off.
     `progress(stage, done, total)` is called as the work advances.
     """
     target, progress = as_target(target), progress or silent
     progress("reading", 0, 1)
     # The copy keeps later changes to the caller's graph out of `get_source`.
-    graph = rewrite(import_model(model, shapes))
+    graph = everywhere(rewrite, import_model(model, shapes, constants))
     if not graph.outputs:
         raise ModelError("the model has no outputs")
     blocking = Blocking(Machine(target.processor).panel_bytes, winograd)
@@ -70,18 +72,14 @@ def compile(  # noqa: A001
 def _lower(
     graph: Graph, target: Target, blocking: Blocking, source: dict[str, Any], progress: Progress
 ) -> Lowered:
-    checks = requirements(graph)
     passes = _passes(blocking)
     for done, (name, run) in enumerate(passes, start=1):
         start = time.perf_counter()
-        graph = run(graph)
+        graph = everywhere(run, graph)
         _log.debug("after %s, which took %.3f s:\n%s", name, time.perf_counter() - start, graph)
         progress("optimizing the graph", done, len(passes))
-    layouts, table = Layouts(graph), KernelTable(target)
-    groups = fuse(graph, layouts)
-    program, weights = host_program(
-        graph, groups, layouts, checks, table, partial(progress, "scheduling")
-    )
+    table = KernelTable(target)
+    program, weights = host_program(graph, table, partial(progress, "scheduling"))
     expressions = "\n\n".join(f"# {name}\n{text}" for name, text in table.definitions.items())
     return Lowered(
         program, weights.arrays, source, {"graph": str(graph), "expressions": expressions}
@@ -90,16 +88,20 @@ def _lower(
 
 def _fingerprint(graph: Graph) -> str:
     """A hash of all that the graph computes: its structure, its definitions and its weights."""
-    names = Names()
+    names, graphs = Names(), all_graphs(graph)
+    nodes = [node for one in graphs for node in one.nodes]
     parts: list[str | memoryview] = [str(graph), repr([value.name for value in graph.inputs])]
-    parts += [format_tensors(node.definition.results, names) for node in graph.nodes]
+    definitions = dict.fromkeys(node.definition for node in nodes)
+    parts += [format_tensors(definition.results, names) for definition in definitions]
     parts += [
         names.of(s, str(s)) for value in graph.inputs for s in value.shape if not isinstance(s, int)
     ]
-    used = [*(value for node in graph.nodes for value in node.inputs), *graph.outputs.values()]
-    digests = {
-        v: content_key(v.data.reshape(-1).view("uint8").data)
-        for v in set(used)
-        if v.data is not None
-    }
+    used = [value for node in nodes for value in node.inputs]
+    used += [value for one in graphs for value in one.outputs.values()]
+    digests = {value: _digest(value.data) for value in set(used) if value.data is not None}
+    parts += [repr((name, x.shape, _digest(x))) for name, x in graph.defaults.items()]
     return content_key(*parts, *(digests.get(value, "") for value in used))
+
+
+def _digest(array: NDArray[Any]) -> str:
+    return content_key(array.reshape(-1).view("uint8").data)

@@ -1,18 +1,23 @@
 """Plans one arena for all the values that kernels hand to each other.
 
 The arena is a row of slots, and values that are never alive together share one. A slot is as
-large as its largest value, so the plan holds for whatever the open sizes turn out to be.
+large as its largest value, so the plan holds for whatever the open sizes turn out to be. A value
+whose size depends on data gets a block instead, which grows once that size is known. Blocks are
+shared in the same way.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tensorsmith.graph.fusion import Group
 from tensorsmith.graph.graph import Value
-from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.sizes import estimate, larger, product, round_up
+from tensorsmith.graph.symbols import roots
+from tensorsmith.ir.expr import Dim, Var
+from tensorsmith.ir.sizes import Shape, estimate, product, round_up
 
 ALIGNMENT = 64
 # How many free slots are compared, which keeps planning linear in the size of the graph.
@@ -20,19 +25,34 @@ _CANDIDATES = 16
 
 
 @dataclass
-class Plan:
-    """`slots` are sizes in bytes. `owners` maps each alias to the value whose bytes it is."""
+class Slot:
+    """`sizes` are those of its values, in bytes, each once."""
 
-    slots: list[Dim] = field(default_factory=list)
+    sizes: dict[Dim, None] = field(default_factory=dict)
+    estimate: int = 0
+
+
+@dataclass
+class Plan:
+    """`owners` maps each alias to the value whose bytes it is.
+
+    `places` gives a value's slot, and `blocks` its block.
+    """
+
+    slots: list[Slot] = field(default_factory=list)
     places: dict[Value, int] = field(default_factory=dict)
+    blocks: dict[Value, int] = field(default_factory=dict)
     owners: dict[Value, Value] = field(default_factory=dict)
 
     def owner(self, value: Value) -> Value:
         return self.owners.get(value, value)
 
 
-def plan_memory(groups: Sequence[Group], external: Set[Value]) -> Plan:
-    """Place the outputs of `groups`, except those in `external`, whose memory is the caller's."""
+def plan_memory(groups: Sequence[Group], external: Set[Value], known: Set[Var]) -> Plan:
+    """Place the outputs of `groups`, except those in `external`, whose memory is the caller's.
+
+    The arena is laid out when only the symbols in `known` have values.
+    """
     plan = Plan()
     last_use: dict[Value, Group] = {}
     for group in groups:
@@ -41,25 +61,42 @@ def plan_memory(groups: Sequence[Group], external: Set[Value]) -> Plan:
         for value in (*group.inputs, *group.outputs):
             last_use[plan.owner(value)] = group
     free: list[int] = []
+    free_blocks: list[int] = []
+    new_blocks = itertools.count()
     for group in groups:
         for value in () if group.is_alias else group.outputs:
-            if value not in external:
-                size = round_up(product(value.shape) * value.dtype.size, ALIGNMENT)
+            if value in external:
+                continue
+            if group.nodes[-1].subgraphs or not roots(value.shape) <= known:
+                plan.blocks[value] = free_blocks.pop() if free_blocks else next(new_blocks)
+            else:
+                size = _aligned_bytes(value.shape, value.dtype.size)
                 plan.places[value] = _take_slot(plan.slots, free, size)
         for value in dict.fromkeys(map(plan.owner, (*group.inputs, *group.outputs))):
             if last_use[value] is group and value in plan.places:
                 free.append(plan.places[value])
+            elif last_use[value] is group and value in plan.blocks:
+                free_blocks.append(plan.blocks[value])
     return plan
 
 
-def _take_slot(slots: list[Dim], free: list[int], size: Dim) -> int:
+@lru_cache(maxsize=256)
+def _aligned_bytes(shape: Shape, itemsize: int) -> Dim:
+    return round_up(product(shape) * itemsize, ALIGNMENT)
+
+
+def _take_slot(slots: list[Slot], free: list[int], size: Dim) -> int:
     """The free slot that must grow least. Of equals, the last freed is the likeliest to be cached."""
     if not free:
-        slots.append(size)
-        return len(slots) - 1
-    needed = estimate(size)
+        free.append(len(slots))
+        slots.append(Slot())
+    needed = _estimate(size)
     candidates = free[: -_CANDIDATES - 1 : -1]
-    slot = min(candidates, key=lambda at: max(needed - estimate(slots[at]), 0))
-    del free[-1 - candidates.index(slot)]
-    slots[slot] = larger(slots[slot], size)
-    return slot
+    at = min(candidates, key=lambda at: max(needed - slots[at].estimate, 0))
+    del free[-1 - candidates.index(at)]
+    slots[at].sizes[size] = None
+    slots[at].estimate = max(slots[at].estimate, needed)
+    return at
+
+
+_estimate = lru_cache(maxsize=256)(estimate)

@@ -2,41 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from tensorsmith.graph.graph import Graph, Value
+from tensorsmith.graph.symbols import NamedSize
+from tensorsmith.ir.expr import Expr
 from tensorsmith.ir.names import Names
+from tensorsmith.ir.printer import Printer
+from tensorsmith.ir.traverse import free_variables
 
 
 def format_graph(graph: Graph) -> str:
-    names = Names()
+    printer = _GraphPrinter()
+    lines = list(printer.lines(graph))
+    # Printing the value of one named size can bring up another.
+    for size in printer.named_sizes:
+        lines.append(f"{printer.show(size)} = {printer.show(size.value)}")
+    return "\n".join(lines)
 
-    def show(item: Any) -> str:
+
+class _GraphPrinter:
+    def __init__(self) -> None:
+        self._names = Names()
+        self._printer = Printer(self._names)
+        self._texts: dict[Expr, str] = {}
+        self._seen: set[NamedSize] = set()
+        self.named_sizes: list[NamedSize] = []
+
+    def lines(self, graph: Graph) -> Iterator[str]:
+        yield f"def graph({', '.join(map(self._declare, graph.inputs))}):"
+        for node in graph.nodes:
+            operands = {name for name, _ in node.operator.operands(node.arguments)}
+            arguments = (
+                self.show(item) if name in operands else f"{name}={self.show(item)}"
+                for name, item in node.arguments.items()
+                if item is not None
+            )
+            call = f"{node.operator.name}({', '.join(arguments)})"
+            comment = f"  # {node.label!r}" if node.label else ""
+            yield f"    {', '.join(map(self._declare, node.outputs))} = {call}{comment}"
+            for subgraph in node.subgraphs:
+                yield from (f"        {line}" for line in self.lines(subgraph))
+        for check in graph.checks.values():
+            yield f"    require {self.show(check.condition)}, {check.message!r}"
+        results = (f"{name!r}: {self.show(value)}" for name, value in graph.outputs.items())
+        yield f"    return {{{', '.join(results)}}}"
+
+    def show(self, item: Any) -> str:
         if isinstance(item, list | tuple):
-            return f"[{', '.join(map(show, item))}]"
-        if not isinstance(item, Value):
-            return repr(item)
-        return names.of(item, item.name) if item.data is None else f"<{_type(item)}>"
+            return f"[{', '.join(map(self.show, item))}]"
+        if isinstance(item, Expr):
+            return self._expr(item)
+        if isinstance(item, Value):
+            return self._names.of(item, item.name) if item.data is None else f"<{self._type(item)}>"
+        if is_dataclass(item):
+            return type(item).__name__ + self.show([getattr(item, f.name) for f in fields(item)])
+        return repr(item)
 
-    def declare(value: Value) -> str:
-        return f"{show(value)}: {_type(value)}"
+    def _expr(self, expr: Expr) -> str:
+        if expr not in self._texts:
+            self._texts[expr] = self._printer.expr(expr)
+            for var in free_variables([expr]):
+                if isinstance(var, NamedSize) and var not in self._seen:
+                    self._seen.add(var)
+                    self.named_sizes.append(var)
+        return self._texts[expr]
 
-    lines = [f"def graph({', '.join(map(declare, graph.inputs))}):"]
-    for node in graph.nodes:
-        operands = {name for name, _ in node.operator.operands(node.arguments)}
-        arguments = (
-            show(item) if name in operands else f"{name}={show(item)}"
-            for name, item in node.arguments.items()
-            if item is not None
-        )
-        call = f"{node.operator.name}({', '.join(arguments)})"
-        comment = f"  # {node.label!r}" if node.label else ""
-        lines.append(f"    {', '.join(map(declare, node.outputs))} = {call}{comment}")
-        for subgraph in node.subgraphs:
-            lines += [f"        {line}" for line in format_graph(subgraph).splitlines()]
-    results = (f"{name!r}: {show(value)}" for name, value in graph.outputs.items())
-    return "\n".join([*lines, f"    return {{{', '.join(results)}}}"])
+    def _declare(self, value: Value) -> str:
+        return f"{self.show(value)}: {self._type(value)}"
 
-
-def _type(value: Value) -> str:
-    return f"{value.dtype}{list(value.shape)}"
+    def _type(self, value: Value) -> str:
+        return f"{value.dtype}{self.show(value.shape)}"

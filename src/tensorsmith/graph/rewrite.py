@@ -6,19 +6,28 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tensorsmith.graph.graph import Graph, Node, Value
+from tensorsmith.graph.symbols import roots
+from tensorsmith.ir.expr import Var
 
 # Given a node of the old graph, and its arguments in the new one, a rule gives the values that
 # replace its outputs, or None to keep it.
 Rule: TypeAlias = Callable[[Node, dict[str, Any]], Value | Sequence[Value] | None]
 
 
+def interface_symbols(graph: Graph) -> set[Var]:
+    """The symbols in the graph's checks and in the shapes of its outputs."""
+    exprs = [size for value in graph.outputs.values() for size in value.shape]
+    exprs += [expr for check in graph.checks.values() for expr in (check.condition, *check.details)]
+    return roots(exprs)
+
+
 def live_nodes(graph: Graph) -> list[Node]:
-    """The nodes that some output depends on, in order."""
-    needed = set(graph.outputs.values())
+    """The nodes that some output or check depends on, for a value or a symbol, in order."""
+    needed: set[Value | Var] = {*graph.outputs.values(), *interface_symbols(graph)}
     kept = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
+        if not needed.isdisjoint((*node.outputs, *node.binds)):
+            needed.update(node.inputs, roots(node.definition.symbols))
             kept.append(node)
     return kept[::-1]
 
@@ -34,10 +43,15 @@ def users(graph: Graph) -> dict[Value, list[Node | None]]:
     return result
 
 
-def rewrite(graph: Graph, rule: Rule = lambda node, arguments: None) -> Graph:
-    """A copy of `graph` without its dead nodes, and with `rule` applied to the others."""
-    new = Graph()
-    new.metadata = graph.metadata
+def rewrite(
+    graph: Graph, rule: Rule = lambda node, arguments: None, into: Graph | None = None
+) -> Graph:
+    """A copy of `graph` without its dead nodes, and with `rule` applied to the others.
+
+    Nodes that turn out equal are merged. A rule that needs the new graph supplies it as `into`.
+    """
+    new = into or graph.sibling()
+    new.metadata, new.defaults, new.checks = graph.metadata, graph.defaults, dict(graph.checks)
     values = {value: new.input(value.name, value.shape, value.dtype) for value in graph.inputs}
     readers = users(graph)
 
@@ -60,5 +74,21 @@ def rewrite(graph: Graph, rule: Rule = lambda node, arguments: None) -> Graph:
                 values.pop(value, None)
     for name, value in graph.outputs.items():
         new.output(name, counterpart(value))
-    new.nodes = live_nodes(new)
+    new.keep(live_nodes(new))
     return new
+
+
+def everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    """Apply a pass to `graph` and to all the graphs inside it."""
+    result = run(graph)
+    for node in result.nodes:
+        node.subgraphs = tuple(everywhere(run, subgraph) for subgraph in node.subgraphs)
+    return result
+
+
+def all_graphs(graph: Graph) -> list[Graph]:
+    """`graph` and all the graphs inside it."""
+    found = [graph]
+    for current in found:
+        found += [subgraph for node in current.nodes for subgraph in node.subgraphs]
+    return found

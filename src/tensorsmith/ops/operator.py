@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 
-from tensorsmith.errors import ArgumentTypeError, ShapeError, originating_in
+from tensorsmith.errors import ArgumentTypeError, BoundsError, ShapeError, originating_in
 from tensorsmith.ir.build import as_condition, as_index
-from tensorsmith.ir.expr import FALSE, TRUE, Dim, Expr
+from tensorsmith.ir.expr import FALSE, TRUE, Dim, Expr, Failure, Var
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.stmt import Check, fill, verbatim
 from tensorsmith.lang.define import placeholder
@@ -33,12 +33,16 @@ class Traced(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """An operator's `results` in terms of `operands`. They are right where `checks` pass."""
+    """An operator's `results` in terms of `operands`. They are right where `checks` pass.
+
+    `symbols` are the variables that its attributes mention.
+    """
 
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     checks: tuple[Check, ...]
     is_tuple: bool
+    symbols: frozenset[Var]
 
 
 class Operator:
@@ -58,13 +62,17 @@ class Operator:
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """The arguments of a call by name, defaults included."""
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentTypeError(f"{self.name}: {error}") from None
         bound.apply_defaults()
-        arguments = dict(bound.arguments)
+        return dict(bound.arguments)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self.bind(*args, **kwargs)
         operands = [operand for _, operand in self.operands(arguments)]
         for operand in operands:
             if isinstance(operand, Traced):
@@ -110,8 +118,17 @@ class Operator:
         finally:
             _requirements.reset(token)
         is_tuple = not isinstance(result, Tensor)
-        return Definition(
-            operands, tuple(result) if is_tuple else (result,), tuple(checks), is_tuple
+        results = tuple(result) if is_tuple else (result,)
+        symbols = frozenset(_symbols(list(arguments.values())))
+        return Definition(operands, results, tuple(checks), is_tuple, symbols)
+
+    def key(self, arguments: Mapping[str, Any]) -> Hashable:
+        """A key that is equal for two calls only if they have the same definition."""
+        types = tuple((name, x.dtype, x.shape) for name, x in self.operands(arguments))
+        return (
+            self,
+            types,
+            _frozen(list(self.with_operands(arguments, [...] * len(types)).values())),
         )
 
 
@@ -119,18 +136,43 @@ def operator(function: Callable[..., Any]) -> Operator:
     return Operator(function)
 
 
+def _frozen(item: Any) -> Hashable:
+    if isinstance(item, list | tuple):
+        return tuple(map(_frozen, item))
+    if isinstance(item, np.ndarray | np.generic):
+        return item.dtype.name, item.shape, item.tobytes()
+    if isinstance(item, float | bool):
+        # As keys, 1.0 and True would equal 1, and -0.0 would equal 0.0.
+        return type(item), repr(item)
+    if is_dataclass(item) and not isinstance(item, Expr | type):
+        return type(item), _frozen([getattr(item, field.name) for field in fields(item)])
+    return item if isinstance(item, Hashable) else object()
+
+
+def _symbols(item: Any) -> Iterator[Var]:
+    if isinstance(item, Expr):
+        yield from item.variables
+    elif isinstance(item, list | tuple):
+        for one in item:
+            yield from _symbols(one)
+    elif is_dataclass(item) and not _is_tensor_like(item):
+        yield from _symbols([getattr(item, field.name) for field in fields(item)])
+
+
 def _is_tensor_like(item: object) -> bool:
     return isinstance(item, Tensor | Traced | np.ndarray)
 
 
-def require(condition: Expr | bool, message: str, *details: Dim) -> None:
+def require(
+    condition: Expr | bool, message: str, *details: Dim, failure: Failure = "ShapeError"
+) -> None:
     """Refuse the operator if `condition` is provably false, and check it at run time unless it is
     provably true. Each `{}` in `message` stands for one of `details`."""
     test = simplify(as_condition(condition))
     if test is FALSE:
-        raise ShapeError(fill(message, details))
+        raise (BoundsError if failure == "IndexError" else ShapeError)(fill(message, details))
     if test is not TRUE and (checks := _requirements.get()) is not None:
-        checks.append(Check(test, "ShapeError", message, tuple(map(as_index, details))))
+        checks.append(Check(test, failure, message, tuple(map(as_index, details))))
 
 
 def require_equal(found: Dim, wanted: Dim, what: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, ShapeError
 from tensorsmith.ir.dtype import DType
 from tensorsmith.ir.sizes import Shape, format_shape
 from tensorsmith.lang.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class Shaped(Protocol):
@@ -21,7 +23,7 @@ class Shaped(Protocol):
 def require_rank(x: Shaped, what: str, least: int, most: float | None = None) -> None:
     most = least if most is None else most
     if not least <= len(x.shape) <= most:
-        wanted = least if least == most else f"at least {least}"
+        wanted = least if least == most else f"at least {least}" if least else f"at most {most}"
         raise ShapeError(f"{what} has shape {format_shape(x.shape)}, expected {wanted} axes")
 
 
@@ -54,6 +56,11 @@ def normal_axes(axes: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     if len(set(result)) < len(result):
         raise ArgumentError(f"the axes {tuple(given)} name one twice")
     return result
+
+
+def replaced(items: Sequence[T], at: int, *new: T) -> tuple[T, ...]:
+    """`items` with `new` in place of the one at position `at`."""
+    return (*items[:at], *new, *items[at + 1 :])
 
 
 def per_axis(value: int | Sequence[int], count: int, what: str, least: int = 1) -> tuple[int, ...]:

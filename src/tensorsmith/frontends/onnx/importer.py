@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from tensorsmith.errors import (
+    ArgumentError,
+    ArgumentTypeError,
     ModelError,
     ShapeError,
     UnknownNameError,
@@ -16,74 +21,136 @@ from tensorsmith.errors import (
 )
 from tensorsmith.files import StrPath
 from tensorsmith.frontends.onnx import converters  # noqa: F401
-from tensorsmith.frontends.onnx.node import CONVERTERS, Node
-from tensorsmith.frontends.onnx.reader import element_type, read_model, read_tensor
+from tensorsmith.frontends.onnx.functions import full_name, is_expandable, opset_versions, standard
+from tensorsmith.frontends.onnx.node import CONVERTERS, ConstantNeededError, Item
+from tensorsmith.frontends.onnx.reader import element_type, read_initializer, read_model
+from tensorsmith.frontends.onnx.scopes import Scope, label, subgraphs
+from tensorsmith.frontends.onnx.walker import CONTROL_FLOW, Model, Walker
 from tensorsmith.graph.graph import Graph, Value
+from tensorsmith.graph.regions import Region
 from tensorsmith.ir.sizes import format_shape
 
 _OLDEST_OPSET = 7
-_DEFAULT_DOMAINS = ("", "ai.onnx")
 _NODES_LISTED = 3
+# Some exporters list all their weights as inputs. Beyond this many, they are taken for that.
+_MOST_DEFAULTS = 8
+
+Shapes = Mapping[str, Sequence[int | str]]
 
 
 def import_onnx(
-    source: StrPath | onnx.ModelProto, shapes: Mapping[str, Sequence[int | str]]
+    source: StrPath | onnx.ModelProto, shapes: Shapes, constants: Mapping[str, Any] | None = None
 ) -> Graph:
     if isinstance(source, onnx.ModelProto):
-        model, folder = source, None
+        proto, folder = source, None
     else:
-        model, folder = read_model(source), Path(source).parent
-    _refuse_unsupported(model.graph)
-    opset = max((i.version for i in model.opset_import if i.domain in _DEFAULT_DOMAINS), default=1)
-    if opset < _OLDEST_OPSET:
+        proto, folder = read_model(source), Path(source).parent
+    model = Model(folder, {(f.domain, f.name, f.overload): f for f in proto.functions})
+    opsets = opset_versions(proto.opset_import)
+    _refuse_unsupported(proto.graph, model, opsets)
+    if opsets.get("", _OLDEST_OPSET if opsets else 1) < _OLDEST_OPSET:
         raise UnsupportedError(
-            f"the model uses opset {opset}, and the oldest supported is {_OLDEST_OPSET}",
+            f"the model uses opset {opsets.get('', 1)}, and the oldest supported is {_OLDEST_OPSET}",
             hint="convert it with onnx.version_converter",
         )
-    graph = Graph()
-    graph.metadata = {entry.key: entry.value for entry in model.metadata_props}
-    values = {
-        t.name: graph.shared_constant(read_tensor(t, folder), t.name)
-        for t in model.graph.initializer
-    }
-    inputs = [info for info in model.graph.input if info.name not in values]
-    if unknown := shapes.keys() - {info.name for info in inputs}:
-        hint = f"the inputs are {', '.join(repr(info.name) for info in inputs)}"
+    scope, constants = Scope(proto.graph, opsets), constants or {}
+    if unknown := {*shapes, *constants} - set(scope.inputs):
+        required = (repr(name) for name in scope.inputs if name not in scope.initializers)
+        hint = f"the inputs are {', '.join(required)}"
         raise UnknownNameError(f"there is no input {min(unknown)!r}", hint=hint)
-    for info in inputs:
-        with originating_in(f"input {info.name!r}"):
-            shape = _input_shape(info, shapes.get(info.name))
-            values[info.name] = graph.input(
-                info.name, shape, element_type(info.type.tensor_type.elem_type)
-            )
-    for proto in model.graph.node:
-        with originating_in(f"{proto.op_type} {_label(proto)!r}"), graph.labelled(_label(proto)):
-            operands = [_lookup(values, name) if name else None for name in proto.input]
-            _define(
-                values,
-                proto,
-                CONVERTERS[proto.op_type](Node(proto, opset, graph, operands, folder)),
-            )
-    for info in model.graph.output:
-        graph.output(info.name, _lookup(values, info.name))
+    if both := shapes.keys() & constants.keys():
+        raise ArgumentError(f"the input {min(both)!r} is in both `shapes` and `constants`")
+    optional = {name for name in scope.inputs if name in scope.initializers}
+    if proto.ir_version < 4 or len(optional) > _MOST_DEFAULTS:
+        optional &= shapes.keys()
+    while True:
+        try:
+            return _import(proto, model, scope, shapes, constants, optional)
+        except ConstantNeededError as error:
+            # A default that decides a rank or an axis cannot be overridden after all.
+            if optional.isdisjoint(error.inputs):
+                raise
+            optional -= set(error.inputs)
+
+
+def _import(
+    proto: onnx.ModelProto,
+    model: Model,
+    scope: Scope,
+    shapes: Shapes,
+    constants: Mapping[str, Any],
+    optional: set[str],
+) -> Graph:
+    graph = Graph()
+    graph.metadata = {entry.key: entry.value for entry in proto.metadata_props}
+    inputs: dict[str, Item] = {}
+    for info in sorted(proto.graph.input, key=lambda info: info.name in optional):
+        name, kind = info.name, info.type.tensor_type
+        with originating_in(f"input {name!r}"):
+            if name in constants:
+                inputs[name] = graph.shared_constant(_constant(info, constants[name]), name)
+            elif name in optional:
+                data = read_initializer(scope.initializers[name], model.folder)
+                given = shapes.get(name, None if kind.HasField("shape") else data.shape)
+                inputs[name] = graph.input(name, _input_shape(info, given), data.dtype)
+                graph.defaults[name] = _fitting(data, graph.inputs[-1].shape)
+            elif name not in scope.initializers:
+                shape = _input_shape(info, shapes.get(name))
+                inputs[name] = graph.input(name, shape, element_type(kind.elem_type))
+    results = Walker(model, Region(graph)).run(scope, inputs)
+    for name, result in dict(zip(scope.outputs, results, strict=True)).items():
+        if not isinstance(result, Value):
+            raise UnsupportedError(f"the output {name!r} is not a tensor")
+        graph.output(name, result)
     return graph
 
 
-def _label(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), ""))
+def _constant(info: onnx.ValueInfoProto, given: Any) -> NDArray[Any]:
+    """`given` in the type of the input, unless converting would change it beyond rounding."""
+    kind, array = info.type.tensor_type, np.asarray(given)
+    dtype = element_type(kind.elem_type)
+    if array.dtype.kind not in "biuf" and array.dtype != dtype.numpy:
+        raise ArgumentTypeError(f"its constant must hold numbers, got {array.dtype}")
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype.numpy)
+    if not dtype.is_float and not np.array_equal(converted, array):
+        raise ArgumentTypeError(f"its constant has values that {dtype} cannot hold")
+    if not kind.HasField("shape"):
+        return converted
+    declared = _input_shape(info, None)
+    # One number may stand for a tensor of one element, whatever its rank.
+    if array.size == 1 and array.ndim <= 1:
+        converted = converted.reshape([1] * len(declared))
+    return _fitting(converted, declared)
 
 
-def _refuse_unsupported(graph: onnx.GraphProto) -> None:
+def _fitting(array: NDArray[Any], shape: Sequence[object]) -> NDArray[Any]:
+    pairs = zip(shape, array.shape, strict=False)
+    if len(shape) != array.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+        shown = format_shape("?" if size is None else size for size in shape)
+        raise ShapeError(f"its value has shape {format_shape(array.shape)}, expected {shown}")
+    return array
+
+
+def _refuse_unsupported(graph: onnx.GraphProto, model: Model, opsets: Mapping[str, int]) -> None:
     """Name all that is missing at once, so that users need not find out one attempt at a time."""
     missing: dict[str, list[str]] = {}
-    pending = [graph]
-    for current in pending:
-        for node in current.node:
-            standard = node.domain in _DEFAULT_DOMAINS
-            if not standard or node.op_type not in CONVERTERS:
-                name = node.op_type if standard else f"{node.domain}.{node.op_type}"
-                missing.setdefault(name, []).append(repr(_label(node)))
-            pending += [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    bodies, called = [(graph.node, opsets)], set()
+    for nodes, versions in bodies:
+        for node in nodes:
+            name, domain = full_name(node), standard(node.domain)
+            bodies += [(inner.node, versions) for inner in subgraphs(node)]
+            if function := model.local_function(node):
+                if (name, node.overload) not in called:
+                    called.add((name, node.overload))
+                    bodies.append(
+                        (function.node, {**opsets, **opset_versions(function.opset_import)})
+                    )
+            elif name not in CONVERTERS and name not in CONTROL_FLOW:
+                if not is_expandable(node.op_type, versions.get(domain, 1), domain):
+                    missing.setdefault(name, []).append(repr(label(node)))
+            elif domain not in versions and not domain:
+                raise ModelError(f"the model uses {name} but imports no opset for it")
 
     def describe(name: str) -> str:
         nodes, more = missing[name][:_NODES_LISTED], len(missing[name]) - _NODES_LISTED
@@ -120,22 +187,3 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     if dim.HasField("dim_value"):
         return int(dim.dim_value) if dim.dim_value >= 0 else None
     return None if dim.dim_param in ("", "?", "-1") else str(dim.dim_param)
-
-
-def _lookup(values: Mapping[str, Value], name: str) -> Value:
-    if name not in values:
-        raise ModelError(f"the tensor {name!r} is used before anything defines it")
-    return values[name]
-
-
-def _define(
-    values: dict[str, Value], proto: onnx.NodeProto, result: Value | Sequence[Value]
-) -> None:
-    outputs = [result] if isinstance(result, Value) else result
-    if any(proto.output[len(outputs) :]):
-        raise UnsupportedError(f"only its first {len(outputs)} output(s) can be computed")
-    for name, value in zip(proto.output, outputs, strict=False):
-        if name in values:
-            raise ModelError(f"the tensor {name!r} is defined twice")
-        if name:
-            values[name] = value

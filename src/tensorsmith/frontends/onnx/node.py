@@ -10,23 +10,60 @@ from typing import Any, TypeAlias
 import onnx
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ModelError, UnsupportedError
-from tensorsmith.frontends.onnx.reader import read_tensor
+from tensorsmith.errors import ArgumentTypeError, ModelError, UnsupportedError
+from tensorsmith.frontends.onnx.reader import read_sparse_tensor, read_tensor
 from tensorsmith.graph.graph import Graph, Value
 from tensorsmith.graph.passes.constants import constant_value
+from tensorsmith.graph.regions import Region
+from tensorsmith.graph.sizing import Scalar, Sizing
+from tensorsmith.ir.expr import Dim
 
 _REQUIRED: Any = object()
 
 
+class ConstantNeededError(UnsupportedError):
+    """A rank or an axis depends on the contents of the model's `inputs`."""
+
+    def __init__(self, cause: str, inputs: tuple[str, ...]) -> None:
+        if inputs:
+            cause += f", but it depends on the model's input {' and '.join(map(repr, inputs))}"
+        fix = "that with `constants=` or --constant" if inputs else "open sizes with `shapes=`"
+        super().__init__(cause, hint=f"fix {fix}")
+        self.inputs = inputs
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence. It exists only while importing, so its length is a constant."""
+
+    items: tuple[Value, ...]
+
+
+# None is an omitted input, or an optional that is empty.
+Item: TypeAlias = Value | TensorList | None
+
+
 @dataclass(frozen=True)
 class Node:
-    """`opset` is the version that the model imports. An omitted input is None."""
+    """`opset` is the version that the model imports. `items` are the node's inputs."""
 
     proto: onnx.NodeProto
     opset: int
-    graph: Graph
-    inputs: list[Value | None]
+    region: Region
+    items: list[Item]
     folder: Path | None
+
+    @property
+    def graph(self) -> Graph:
+        return self.region.graph
+
+    @property
+    def sizing(self) -> Sizing:
+        return self.region.sizing
+
+    @property
+    def inputs(self) -> list[Value | None]:
+        return [self.optional(at) for at in range(len(self.items))]
 
     def input(self, position: int) -> Value:
         value = self.optional(position)
@@ -35,14 +72,24 @@ class Node:
         return value
 
     def optional(self, position: int) -> Value | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        item = self.items[position] if position < len(self.items) else None
+        if isinstance(item, TensorList):
+            raise ModelError(f"input {position} is a sequence, expected a tensor")
+        return item
+
+    def sequence(self, position: int) -> tuple[Value, ...]:
+        item = self.items[position]
+        if not isinstance(item, TensorList):
+            raise ModelError(f"input {position} is not a sequence")
+        return item.items
 
     def known(self, position: int) -> NDArray[Any] | None:
         """The contents of an optional input that must be known when compiling."""
         value = self.optional(position)
         data = value and constant_value(value)
         if value is not None and data is None:
-            raise UnsupportedError(f"the input {self.proto.input[position]!r} must be a constant")
+            cause = f"{self.proto.input[position]!r} must be known when compiling"
+            raise ConstantNeededError(cause, tuple(self.region.model_inputs(value)))
         return data
 
     def integers(self, name: str, position: int, since: int) -> list[int] | None:
@@ -50,12 +97,35 @@ class Node:
         values = self.attribute(name, None) if self.opset < since else self.known(position)
         return None if values is None else [int(value) for value in getattr(values, "flat", values)]
 
+    def scalars(self, position: int) -> list[Scalar]:
+        """The elements of a small input: numbers if constant, else expressions."""
+        return self.sizing.scalars(self.input(position))
+
+    def scalar(self, position: int) -> Scalar:
+        """The one element of an input."""
+        found = self.scalars(position)
+        if len(found) != 1:
+            raise ModelError(f"input {position} has {len(found)} elements, expected one")
+        return found[0]
+
+    def indices(self, position: int) -> list[Dim]:
+        """The elements of a small input of integers, which may be negative."""
+        if not (dtype := self.input(position).dtype).is_integer:
+            raise ArgumentTypeError(f"input {position} holds {dtype}, expected integers")
+        return [x for x in self.scalars(position) if not isinstance(x, float)]
+
+    def sizes(self, position: int) -> list[Dim]:
+        """The elements of a small input, checked not to be negative and fit for a shape."""
+        return list(map(self.sizing.size, self.indices(position)))
+
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         for attribute in self.proto.attribute:
             if attribute.name == name:
                 value = onnx.helper.get_attribute_value(attribute)
                 if isinstance(value, onnx.TensorProto):
                     return read_tensor(value, self.folder)
+                if isinstance(value, onnx.SparseTensorProto):
+                    return read_sparse_tensor(value, self.folder)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
         if default is _REQUIRED:
             raise ModelError(f"the attribute {name!r} is missing")
@@ -67,7 +137,10 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register a function that gives the value, or the values, of a node's outputs."""
+    """Register a function that gives the value, or the values, of a node's outputs.
+
+    An operator of another domain than the standard one is named `domain.Operator`.
+    """
 
     def register(converter: Converter) -> Converter:
         CONVERTERS.update(dict.fromkeys(op_types, converter))

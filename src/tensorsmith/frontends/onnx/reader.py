@@ -15,6 +15,8 @@ from tensorsmith.errors import ArgumentTypeError, ModelError, UnsupportedError, 
 from tensorsmith.files import StrPath, identify, open_file
 from tensorsmith.ir.dtype import DType, as_dtype
 
+_MOST_SPARSE_BYTES = 1 << 30
+
 
 def read_model(path: StrPath) -> onnx.ModelProto:
     with open_file(path) as file, accessing(path):
@@ -83,3 +85,26 @@ def _external(tensor: onnx.TensorProto, dtype: np.dtype[Any], folder: Path | Non
             )
         file.seek(offset)
         return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
+
+
+def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path | None) -> NDArray[Any]:
+    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+    if math.prod(tensor.dims) * values.itemsize > _MOST_SPARSE_BYTES:
+        raise UnsupportedError(f"the sparse tensor {tensor.values.name!r} would take over 1 GB")
+    try:
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.reshape(-1)[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+    except (IndexError, ValueError):
+        raise ModelError(f"the sparse tensor {tensor.values.name!r} is invalid") from None
+    return dense
+
+
+def read_initializer(
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, folder: Path | None
+) -> NDArray[Any]:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return read_sparse_tensor(tensor, folder)
+    return read_tensor(tensor, folder)

@@ -29,7 +29,9 @@ def separate_outputs(graph: Graph) -> Graph:
     result = rewrite(graph)
     written: set[Value] = set()
     for name, value in result.outputs.items():
-        if value.producer is None or value in written:
-            result.outputs[name] = copy(value)
+        if value.producer is None or value.producer.subgraphs or value in written:
+            arguments = copy.bind(value)
+            node = Node(copy, arguments, copy.define(arguments), (value,), "")
+            (result.outputs[name],) = result.add(node, share=False)
         written.add(value)
     return result

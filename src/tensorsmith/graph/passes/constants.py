@@ -11,22 +11,30 @@ from tensorsmith.errors import originating_in
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.patterns import pattern
 from tensorsmith.graph.rewrite import rewrite
-from tensorsmith.ir.expr import Axis
+from tensorsmith.graph.symbolic import steps
 from tensorsmith.ir.sizes import static_shape
-from tensorsmith.ir.traverse import free_variables
 from tensorsmith.lang.evaluate import evaluate
-from tensorsmith.lang.tensor import operations, post_order
+from tensorsmith.lang.tensor import Tensor, post_order
 
 # A result that is larger than both limits is cheaper to compute at run time than to store.
 _SMALL_BYTES = 1 << 20
 _MOST_GROWTH = 8
+# Evaluation may hold all the steps of a reduction in memory at once.
+_MOST_STEPS = 1 << 24
+_MOST_STEPS_PER_BYTE = 32
 
 
 def fold_constants(graph: Graph) -> Graph:
     def rule(node: Node, arguments: dict[str, Any]) -> list[Value] | None:
-        return _fold(node, [value for _, value in node.operator.operands(arguments)])
+        operands = [value for _, value in node.operator.operands(arguments)]
+        results = _fold(node, [value.data for value in operands])
+        if results is None:
+            return None
+        name = operands[0].name if operands else node.operator.name
+        return [new.shared_constant(result, name) for result in results]
 
-    return rewrite(graph, rule)
+    new = graph.sibling()
+    return rewrite(graph, rule, new)
 
 
 def constant_value(value: Value) -> NDArray[Any] | None:
@@ -35,38 +43,31 @@ def constant_value(value: Value) -> NDArray[Any] | None:
     def sources(one: Value) -> tuple[Value, ...]:
         return one.producer.inputs if one.producer else ()
 
-    known: dict[Value, Value] = {}
+    if not value.is_constant:
+        return None
+    known: dict[Value, NDArray[Any]] = {}
     for one in post_order([value], sources):
         if one.producer and one not in known:
-            folded = _fold(one.producer, [known.get(source, source) for source in sources(one)])
+            folded = _fold(one.producer, [known.get(x, x.data) for x in sources(one)])
             if folded is None:
                 return None
             known.update(zip(one.producer.outputs, folded, strict=True))
-    return known.get(value, value).data
+    return known.get(value, value.data)
 
 
-def _fold(node: Node, inputs: list[Value]) -> list[Value] | None:
-    """The outputs of `node` as constants, if `inputs` are constants and it is worth it."""
-    arrays = [value.data for value in inputs if value.data is not None]
-    if not inputs or len(arrays) < len(inputs) or not _is_closed(node):
+def _fold(node: Node, inputs: list[NDArray[Any] | None]) -> list[NDArray[Any]] | None:
+    """The outputs of `node`, if all its `inputs` are there and folding is worth it."""
+    arrays, definition = [array for array in inputs if array is not None], node.definition
+    if len(arrays) < len(inputs) or definition.symbols or pattern(node).is_opaque:
         return None
-    sizes = [(static_shape(value.shape) or (), value.dtype.size) for value in node.outputs]
-    produced = sum(math.prod(shape) * size for shape, size in sizes)
-    if produced > max(_SMALL_BYTES, _MOST_GROWTH * sum(array.nbytes for array in arrays)):
+    given = sum(array.nbytes for array in arrays)
+    if sum(map(_bytes, definition.results)) > max(_SMALL_BYTES, _MOST_GROWTH * given):
         return None
-    definition = node.definition
+    if steps(definition) > max(_MOST_STEPS, _MOST_STEPS_PER_BYTE * given):
+        return None
     with originating_in(node.origin):
-        results = evaluate(definition.results, dict(zip(definition.operands, arrays, strict=True)))
-    return [inputs[0].graph.shared_constant(result, inputs[0].name) for result in results]
+        return evaluate(definition.results, dict(zip(definition.operands, arrays, strict=True)))
 
 
-def _is_closed(node: Node) -> bool:
-    """Whether the operands alone decide the results: no size is open, and all is expressions."""
-    if node.subgraphs or node.definition.checks or pattern(node).is_opaque:
-        return False
-    for op in operations(node.definition.results):
-        exprs = [*op.outputs[0].shape, *getattr(op, "body", ())]
-        exprs += [axis.extent for axis in getattr(op, "reduce_axis", ())]
-        if not all(isinstance(variable, Axis) for variable in free_variables(exprs)):
-            return False
-    return True
+def _bytes(tensor: Tensor) -> int:
+    return math.prod(static_shape(tensor.shape) or ()) * tensor.dtype.size

@@ -1,0 +1,247 @@
+"""Walks through the nodes of a model, into functions and branches, and converts them one by one.
+
+Its place is a stack of frames rather than Python's own, so that it can fork at a branch. Each
+side then walks on through the nodes that follow, until the ranks of both agree again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import onnx
+
+from tensorsmith.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BoundsError,
+    DivisionError,
+    ModelError,
+    UnsupportedError,
+    originating_in,
+)
+from tensorsmith.frontends.onnx import functions, loops
+from tensorsmith.frontends.onnx.node import CONVERTERS, Item, Node, TensorList
+from tensorsmith.frontends.onnx.reader import read_initializer
+from tensorsmith.frontends.onnx.scopes import Scope, label, origin
+from tensorsmith.graph.graph import Value
+from tensorsmith.graph.regions import MOST_NESTING, Region
+from tensorsmith.ir.build import as_condition
+from tensorsmith.ir.expr import Const, Expr
+from tensorsmith.ir.stmt import Check, verbatim
+
+Key: TypeAlias = tuple[Scope, str]
+
+# A branch that fails to compile in one of these ways may well never be taken.
+_ILL_TYPED = (ArgumentError, ArgumentTypeError, BoundsError, DivisionError)
+# Functions that call others twice, and branches that never join, multiply the work.
+MOST_EXPANDED_NODES = 1_000_000
+
+CONTROL_FLOW = ("If", *loops.CONVERTERS)
+
+
+@dataclass
+class Model:
+    """What holds throughout one import."""
+
+    folder: Path | None
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    expanded_nodes: int = field(default=0, init=False)
+
+    def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
+        return self.functions.get((node.domain, node.op_type, node.overload))
+
+
+class _Frame(NamedTuple):
+    """The node `at` of `scope` is next, or is the one that the frame above expands."""
+
+    scope: Scope
+    at: int
+
+
+class Walker:
+    """Adds to `region`. What is not among its own `values`, it finds in those of `outer`."""
+
+    def __init__(self, model: Model, region: Region, outer: Walker | None = None) -> None:
+        self._model = model
+        self._region = region
+        self._outer = outer
+        self._depth: int = outer._depth + 1 if outer else 0
+        self._values: dict[Key, Item] = {}
+        self._frames: list[_Frame] = []
+
+    def run(self, scope: Scope, inputs: Mapping[str, Item]) -> list[Item]:
+        """The outputs of `scope`."""
+        self._enter(scope, inputs)
+        while not self._is_done():
+            self._step()
+        return [self._get(scope, name) for name in scope.outputs]
+
+    def _is_done(self) -> bool:
+        (scope, at), *above = self._frames
+        return not above and at == len(scope.nodes)
+
+    def _get(self, scope: Scope, name: str) -> Item:
+        if not name:
+            return None
+        key = scope.owner(name), name
+        walker: Walker | None = self
+        while walker and key not in walker._values:
+            walker = walker._outer
+        if walker:
+            return _each(walker._values[key], self._region.capture)
+        data = read_initializer(key[0].initializers[name], self._model.folder)
+        self._values[key] = value = self._region.graph.shared_constant(data, name)
+        return value
+
+    def _enter(self, scope: Scope, inputs: Mapping[str, Item]) -> None:
+        if max(len(self._frames), self._depth) > 2 * MOST_NESTING:
+            raise UnsupportedError(f"functions are nested more than {2 * MOST_NESTING} deep")
+        self._model.expanded_nodes += len(scope.nodes) if self._frames or self._outer else 0
+        if self._model.expanded_nodes > MOST_EXPANDED_NODES:
+            raise UnsupportedError(f"the model expands to over {MOST_EXPANDED_NODES:,} nodes")
+        self._values.update({(scope, name): item for name, item in inputs.items()})
+        self._frames.append(_Frame(scope, 0))
+
+    def _step(self) -> None:
+        scope, at = self._frames[-1]
+        if at == len(scope.nodes):
+            results = [self._get(scope, name) for name in scope.outputs]
+            self._frames.pop()
+            self._complete(results)
+            return
+        proto = scope.nodes[at]
+        place = f"{scope.prefix}{label(proto)}"
+        with originating_in(f"{proto.op_type} {place!r}"), self._region.graph.labelled(place):
+            opset = scope.opsets.get(functions.standard(proto.domain), 1)
+            items = [self._get(scope, name) for name in proto.input]
+            self._convert(scope, Node(proto, opset, self._region, items, self._model.folder))
+
+    def _convert(self, scope: Scope, node: Node) -> None:
+        proto, name = node.proto, functions.full_name(node.proto)
+        if local := self._model.local_function(proto):
+            self._call(scope, node, functions.instantiate(local, proto.attribute))
+            return
+        functions.check_against_schema(proto, node.opset)
+        if name == "If":
+            self._branch(scope, node)
+        elif name in loops.CONVERTERS:
+            self._complete(loops.CONVERTERS[name](node, self._body(scope, node.attribute("body"))))
+        elif name in CONVERTERS:
+            result = CONVERTERS[name](node)
+            self._complete(result if isinstance(result, Sequence) else [result])
+        else:
+            self._call(scope, node, functions.expand_schema(proto, node.opset, node.items))
+
+    def _complete(self, results: Sequence[Item]) -> None:
+        """Define the outputs of the present node, and move on."""
+        scope, at = self._frames[-1]
+        proto = scope.nodes[at]
+        for name in proto.output[len(results) :]:
+            if name in scope.last_use:
+                with originating_in(origin(proto)):
+                    raise UnsupportedError(f"only its first {len(results)} output(s) are computed")
+        for name, item in zip(proto.output, results, strict=False):
+            self._values[scope, name] = item
+        self._frames[-1] = _Frame(scope, at + 1)
+
+    def _call(self, scope: Scope, node: Node, function: onnx.FunctionProto) -> None:
+        if len(node.items) > len(function.input):
+            raise ModelError(f"it has {len(node.items)} inputs, and takes {len(function.input)}")
+        opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
+        inner = Scope(function, opsets, prefix=f"{node.graph.label}/")
+        given = dict(zip(inner.inputs, node.items, strict=False))
+        self._enter(inner, dict.fromkeys(inner.inputs) | given)
+
+    def _body(self, scope: Scope, graph: onnx.GraphProto) -> loops.Body:
+        inner = Scope(graph, scope.opsets, scope, scope.prefix)
+
+        def run(region: Region, items: Sequence[Item]) -> list[Item]:
+            if len(items) != len(inner.inputs):
+                raise ModelError(f"its body takes {len(inner.inputs)} inputs, not {len(items)}")
+            given = dict(zip(inner.inputs, items, strict=True))
+            return Walker(self._model, region, self).run(inner, given)
+
+        return run
+
+    def _branch(self, scope: Scope, node: Node) -> None:
+        graphs = [node.attribute("then_branch"), node.attribute("else_branch")]
+        if any(graph.input or len(graph.output) != len(node.proto.output) for graph in graphs):
+            raise ModelError("its branches must take no inputs and give as many outputs as it has")
+        scopes = [Scope(graph, scope.opsets, scope, scope.prefix) for graph in graphs]
+        condition = node.sizing.decide(as_condition(node.scalar(0)))
+        if isinstance(condition, Const):
+            self._enter(scopes[0 if condition.value else 1], {})
+            return
+        conditions = [condition, node.sizing.decide(~condition)]
+        sides = [self._fork(*side) for side in zip(scopes, conditions, strict=True)]
+        while not _can_join(*sides):
+            behind = min(sides, key=Walker._position)
+            try:
+                behind._step()
+            except _ILL_TYPED as error:
+                other = 1 - sides.index(behind)
+                message = f"these inputs take a branch that cannot run: {verbatim(str(error))}"
+                check = Check(conditions[other], "ShapeError", message)
+                node.graph.check(check, origin(node.proto))
+                node.sizing.assume(conditions[other])
+                self._enter(scopes[other], {})
+                return
+        self._join(condition, sides)
+
+    def _fork(self, scope: Scope, condition: Expr) -> Walker:
+        side = Walker(self._model, self._region.inner(), self)
+        side._region.sizing.assume(condition)
+        side._frames = list(self._frames)
+        side._enter(scope, {})
+        return side
+
+    def _position(self) -> list[int]:
+        return [frame.at for frame in self._frames]
+
+    def _live(self) -> dict[Key, Item]:
+        """The results of this walker's nodes that those to come will read."""
+        places = dict(self._frames)
+        return {
+            (scope, name): item
+            for (scope, name), item in self._values.items()
+            if scope in places and scope.last_use.get(name, -1) >= places[scope]
+            if name not in scope.initializers
+        }
+
+    def _join(self, condition: Expr, sides: Sequence[Walker]) -> None:
+        live = [side._live() for side in sides]
+        if any(_length(item) != _length(live[1][key]) for key, item in live[0].items()):
+            raise UnsupportedError("its branches give sequences or optionals of different lengths")
+        results = [[x for key in live[0] for x in _tensors(items[key])] for items in live]
+        joined = iter(self._region.branch(condition, [side._region for side in sides], results))
+        for key, item in live[0].items():
+            self._values[key] = _each(item, lambda _: next(joined))
+        self._frames = sides[0]._frames
+
+
+def _can_join(a: Walker, b: Walker) -> bool:
+    if a._frames != b._frames:
+        return False
+    others = b._live()
+    return a._is_done() or all(_kind(x) == _kind(others[key]) for key, x in a._live().items())
+
+
+def _tensors(item: Item) -> tuple[Value, ...]:
+    return item.items if isinstance(item, TensorList) else (item,) if item else ()
+
+
+def _length(item: Item) -> tuple[type, int]:
+    return type(item), len(_tensors(item))
+
+
+def _kind(item: Item) -> Any:
+    return type(item), [(x.dtype, x.ndim) for x in _tensors(item)]
+
+
+def _each(item: Item, function: Callable[[Value], Value]) -> Item:
+    if isinstance(item, TensorList):
+        return TensorList(tuple(map(function, item.items)))
+    return item and function(item)
