@@ -16,6 +16,7 @@ from tensorsmith.graph.graph import Graph, Value
 from tensorsmith.graph.passes.constants import constant_value
 from tensorsmith.graph.regions import Region
 from tensorsmith.graph.sizing import Scalar, Sizing
+from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import Dim
 
 _REQUIRED: Any = object()
@@ -117,6 +118,10 @@ class Node:
     def sizes(self, position: int) -> list[Dim]:
         """The elements of a small input, checked not to be negative and fit for a shape."""
         return list(map(self.sizing.size, self.indices(position)))
+
+    def size(self, position: int) -> Dim:
+        """The one element of an input, checked not to be negative and fit for a shape."""
+        return self.sizing.size(as_index(self.scalar(position)))
 
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         for attribute in self.proto.attribute:
