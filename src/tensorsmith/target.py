@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import platform
 import re
+import sys
+import sysconfig
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedError
@@ -13,11 +16,11 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedErro
 
 @dataclass(frozen=True)
 class Processor:
-    """`features` are what the library checks for before it runs, named as the runtime names them."""
+    """`features` are what the library checks for before it runs, as the runtime names them."""
 
     name: str
     architecture: str
-    model: str  # as `zig cc -mcpu` spells it
+    flags: tuple[str, ...]  # for clang
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
@@ -28,20 +31,51 @@ class Processor:
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
 
 # Within an architecture, from the least capable to the most.
 PROCESSORS = {
     processor.name: processor
     for processor in (
-        Processor("x86-64", "x86_64", "x86_64", (), 16, 16),
-        Processor("x86-64-v2", "x86_64", "x86_64_v2", _V2, 16, 16),
-        Processor("x86-64-v3", "x86_64", "x86_64_v3", _V3, 32, 16),
-        Processor("x86-64-v4", "x86_64", "x86_64_v4", _V4, 64, 32, l2_bytes=1 << 20),
-        Processor("armv8-a", "aarch64", "generic", (), 16, 32),
+        Processor("x86-64", "x86_64", ("-march=x86-64",), (), 16, 16),
+        Processor("x86-64-v2", "x86_64", ("-march=x86-64-v2",), _V2, 16, 16),
+        Processor("x86-64-v3", "x86_64", ("-march=x86-64-v3",), _V3, 32, 16),
+        Processor("x86-64-v4", "x86_64", _AVX512, _V4, 64, 32, l2_bytes=1 << 20),
+        Processor("armv8-a", "aarch64", ("-mcpu=generic", "-mno-outline-atomics"), (), 16, 32),
+        # It has no vectors, but its 32 float registers hold a tile as 8 vectors would.
+        Processor("rv64gc", "riscv64", ("-march=rv64gc", "-mabi=lp64d"), (), 16, 8),
+        Processor("simd128", "wasm32", ("-mcpu=lime1", "-msimd128"), (), 16, 16),
     )
 }
-_DEFAULT_PROCESSORS = {"x86_64": "x86-64-v3", "aarch64": "armv8-a"}
-_ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64"}
+# Every triple that can be compiled for, with its default processor.
+TRIPLES = {
+    "x86_64-linux-gnu": "x86-64-v3",
+    "x86_64-linux-musl": "x86-64-v3",
+    "x86_64-linux-android": "x86-64-v2",
+    "x86_64-macos": "x86-64-v3",
+    "x86_64-windows-gnu": "x86-64-v3",
+    "aarch64-linux-gnu": "armv8-a",
+    "aarch64-linux-musl": "armv8-a",
+    "aarch64-linux-android": "armv8-a",
+    "aarch64-macos": "armv8-a",
+    "aarch64-ios": "armv8-a",
+    "riscv64-linux-gnu": "rv64gc",
+    "riscv64-linux-musl": "rv64gc",
+    "wasm32-wasi": "simd128",
+}
+_VENDORS = ("unknown", "pc", "apple", "w64", "alpine", "none")
+_ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64", "riscv64gc": "riscv64"}
+_SYSTEM_ALIASES = {
+    "linux": "linux-gnu",
+    "android": "linux-android",
+    "darwin": "macos",
+    "macosx": "macos",
+    "windows": "windows-gnu",
+    "windows-msvc": "windows-gnu",
+    "mingw32": "windows-gnu",
+    "wasip1": "wasi",
+}
+_NUMPY_NAMES = {"fma": "FMA3", "sse4.1": "SSE41", "sse4.2": "SSE42"}
 _CPUINFO_NAMES = {"sse3": "pni", "bmi": "bmi1", "lzcnt": "abm"}
 
 
@@ -56,14 +90,16 @@ class Target:
     processor: Processor
 
     def __init__(self, target: str = "cpu", *, cpu: str | None = None) -> None:
+        if not isinstance(target, str) or not isinstance(cpu, str | None):
+            raise ArgumentTypeError(f"a target and its cpu are strings, got {target!r} and {cpu!r}")
         if target in ("cuda", "opencl", "metal"):
             raise UnsupportedError(f"there is no {target} back end yet", hint='use "cpu"')
         native = target in ("cpu", "llvm")
-        triple = _normal_triple(f"{platform.machine()}-{platform.system()}" if native else target)
+        triple = _supported(this_machine() if native else target)
         architecture = triple.partition("-")[0]
         choices = [p for p in PROCESSORS.values() if p.architecture == architecture]
         if cpu is None:
-            cpu = _best_on_this_machine(choices) if native else _DEFAULT_PROCESSORS[architecture]
+            cpu = _best_on_this_machine(choices) if native else TRIPLES[triple]
         processor = PROCESSORS.get(cpu)
         if processor not in choices:
             known = ", ".join(choice.name for choice in choices)
@@ -80,30 +116,46 @@ def as_target(target: str | Target) -> Target:
     return target if isinstance(target, Target) else Target(target)
 
 
-def _normal_triple(triple: str) -> str:
+def this_machine() -> str:
+    """The triple of the running Python."""
+    system = platform.system()
+    if sys.platform == "linux" and "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
+        system = "linux-musl"
+    return _normal(f"{platform.machine()}-{system}")
+
+
+def _normal(triple: str) -> str:
     architecture, *rest = triple.lower().split("-")
+    system = "-".join(part for part in rest if part not in _VENDORS)
     architecture = _ARCHITECTURE_ALIASES.get(architecture, architecture)
-    system = [part for part in rest if part not in ("unknown", "pc")]
-    if architecture not in _DEFAULT_PROCESSORS or system not in (["linux"], ["linux", "gnu"]):
-        known = ", ".join(f"{name}-linux-gnu" for name in _DEFAULT_PROCESSORS)
-        raise UnsupportedError(
-            f"cannot compile for {triple!r}", hint=f"the targets are cpu, {known}"
-        )
-    return f"{architecture}-linux-gnu"
+    return f"{architecture}-{_SYSTEM_ALIASES.get(system, system)}"
+
+
+def _supported(triple: str) -> str:
+    if _normal(triple) not in TRIPLES:
+        known = ", ".join(["cpu", *TRIPLES])
+        raise UnsupportedError(f"cannot compile for {triple!r}", hint=f"the targets are {known}")
+    return _normal(triple)
 
 
 def _best_on_this_machine(choices: list[Processor]) -> str:
-    def present(feature: str) -> bool:
-        return _CPUINFO_NAMES.get(feature, feature.replace(".", "_")) in _cpu_flags()
-
-    return [p.name for p in choices if all(map(present, p.features))][-1]
+    return [p.name for p in choices if all(map(_has_feature, p.features))][-1]
 
 
 @cache
-def _cpu_flags() -> frozenset[str]:
+def _has_feature(feature: str) -> bool:
+    if flags := _linux_cpu_flags():
+        return _CPUINFO_NAMES.get(feature, feature.replace(".", "_")) in flags
+    # NumPy has asked the processor. Those that it does not ask about come with those it does.
+    known = getattr(import_module("numpy._core._multiarray_umath"), "__cpu_features__", None)
+    return bool(known and known.get(_NUMPY_NAMES.get(feature, feature.upper()), True))
+
+
+@cache
+def _linux_cpu_flags() -> frozenset[str]:
     try:
         text = Path("/proc/cpuinfo").read_text()
     except OSError:
         return frozenset()
-    line = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)
+    line = re.search(r"^flags\s*:(.*)$", text, re.MULTILINE)
     return frozenset(line[1].split() if line else ())

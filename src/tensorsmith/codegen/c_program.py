@@ -15,6 +15,7 @@ from tensorsmith.ir.intrinsics import ARGUMENT_SIZE
 from tensorsmith.ir.program import Entry, Kernel, Program
 from tensorsmith.ir.sizes import format_shape
 from tensorsmith.ir.stmt import Let
+from tensorsmith.runtime.description import HEADER
 
 _FFI_PARAMETERS = "void* self, const TSValue* arguments, int32_t count, TSValue* result"
 
@@ -84,9 +85,9 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
             *lines,
             "};",
             f"static const char* const ts_features[] = {{{features}0}};",
-            "extern const char ts_description[], ts_weights[];",
+            "extern const char ts_record[], ts_weights[];",
             "const TSProgram ts_program = {",
-            f"  ts_functions, {len(program.entries)}, ts_features, ts_description,",
+            f"  ts_functions, {len(program.entries)}, ts_features, ts_record + {HEADER.size},",
             f"  ts_weights, {program.weights.nbytes if program.weights else 0},",
             "};",
         ]
@@ -96,7 +97,7 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
 def _exports(program: Program, description: dict[str, Any]) -> str:
     """The tvm-ffi symbols. `main` is the first function, unless one has that name."""
     numbers = {"main": 0} | {entry.name: at for at, entry in enumerate(program.entries)}
-    bodies = {"tensorsmith_describe": "ts_ffi_string(ts_description, result)"}
+    bodies = {"tensorsmith_describe": "ts_ffi_string(ts_program.description, result)"}
     for name, number in numbers.items():
         bodies[name] = f"ts_ffi_call({number}, arguments, count)"
         metadata = quote(json.dumps(description["functions"][number]))

@@ -185,7 +185,7 @@ class Support:
         return self._function("blend", dtype, [BOOL.with_lanes(dtype.lanes), dtype, dtype], body)
 
     def binary(self, op: str, dtype: DType, *, right_is_number: bool = False) -> str:
-        """With `right_is_number`, `b` is not NaN, and one instruction can propagate a NaN in `a`."""
+        """With `right_is_number`, `b` is not NaN, so one instruction propagates a NaN in `a`."""
         verb = _OPERATOR_NAMES.get(op, op) + (
             "_number" if right_is_number and dtype.is_float else ""
         )

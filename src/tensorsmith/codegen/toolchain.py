@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
-from tensorsmith.codegen.cache import Cache, content_key
+from tensorsmith.codegen.cache import Cache, cache_folder, content_key
+from tensorsmith.codegen.systems import system_of
 from tensorsmith.errors import ToolchainError
-from tensorsmith.target import Target
+from tensorsmith.target import PROCESSORS, Target
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
-_INCLUDES = (RUNTIME / "c", RUNTIME / "include")
-_OLDEST_GLIBC = "2.28"
+INCLUDES = (RUNTIME / "c", RUNTIME / "include")
+# Settings of the user's that would change what clang or lld does.
+_IGNORED_VARIABLES = (
+    *("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LIB", "LINK", "SDKROOT", "ZIG_LIBC"),
+    *("CCC_OVERRIDE_OPTIONS", "MACOSX_DEPLOYMENT_TARGET", "IPHONEOS_DEPLOYMENT_TARGET"),
+)
 
 _COMMON_FLAGS = (
     "-std=c11",
-    "-g0",
-    "-fPIC",
+    "--no-default-config",
+    "-nostdinc",
+    "-fasynchronous-unwind-tables",
     "-fvisibility=hidden",
     "-fno-stack-protector",
-    "-fno-sanitize=all",
+    "-D_FORTIFY_SOURCE=0",
     "-ffunction-sections",
     "-fdata-sections",
 )
@@ -32,6 +38,8 @@ _KERNEL_FLAGS = (
     "-O2",
     "-ffp-contract=fast",
     "-fno-math-errno",
+    "-fno-builtin-exp10",
+    "-fno-builtin-exp10f",
     "-fno-unroll-loops",
     "-fomit-frame-pointer",
     "-Wno-psabi",
@@ -49,7 +57,7 @@ def zig() -> Path:
 @cache
 def toolchain_key() -> str:
     """Changes whenever the same source would give a different object."""
-    headers = sorted(header for folder in _INCLUDES for header in folder.glob("*.h"))
+    headers = sorted(header for folder in INCLUDES for header in folder.glob("*.h"))
     zig()
     return content_key(metadata.version("ziglang"), *(header.read_bytes() for header in headers))
 
@@ -60,44 +68,61 @@ class Toolchain:
     def __init__(self, target: Target, folder: Path) -> None:
         self.target = target
         self.folder = folder
+        self.system = system_of(target)
         self._cache = Cache()
 
     def kernel_object(self, source: str) -> Path:
-        processor = self.target.processor
-        wide = ["-mprefer-vector-width=512"] if processor.vector_bytes == 64 else []
-        return self._object(source, [*_KERNEL_FLAGS, f"-mcpu={processor.model}", *wide])
+        return self._object(source, [*_KERNEL_FLAGS, *self.target.processor.flags])
 
     def baseline_object(self, source: str, level: str = "-O2") -> Path:
         """Code that runs on any processor of the architecture, before its features are checked."""
-        return self._object(source, [level, "-mcpu=baseline"])
+        return self._object(source, [level, *self._baseline()])
 
-    def _object(self, source: str, flags: Sequence[str]) -> Path:
-        options = ["-target", f"{self.target.triple}.{_OLDEST_GLIBC}", *_COMMON_FLAGS, *flags]
-        key = content_key(toolchain_key(), *options, source)
-        result = self.folder / f"{key}.o"
-        if self._cache.fetch(key, result):
-            return result
-        result.with_suffix(".c").write_text(source, encoding="utf-8")
-        includes = [f"-I{folder}" for folder in _INCLUDES]
-        self.run("cc", *options, *includes, "-c", f"{key}.c", "-o", result.name)
-        self._cache.store(key, result)
+    def uncached_object(self, name: str, source: str) -> Path:
+        """For source that includes a file of this build, which the cache would know nothing of."""
+        result = self.folder / f"{name}.o"
+        self._compile(source, self._baseline(), result)
         return result
 
-    def assemble(self, name: str, source: str) -> Path:
-        """Bypasses `zig cc` and its cache, which does not notice that an included file changed."""
-        (self.folder / f"{name}.s").write_text(source, encoding="utf-8")
-        self.run("clang", f"--target={self.target.triple}", "-c", f"{name}.s", "-o", f"{name}.o")
-        return self.folder / f"{name}.o"
+    def _baseline(self) -> Sequence[str]:
+        architecture = self.target.processor.architecture
+        return next(p.flags for p in PROCESSORS.values() if p.architecture == architecture)
+
+    def _object(self, source: str, flags: Sequence[str]) -> Path:
+        recipe = [*_COMMON_FLAGS, *flags, source]
+        return self.cached(".o", recipe, lambda result: self._compile(source, flags, result))
+
+    def cached(self, suffix: str, recipe: Sequence[str], make: Callable[[Path], None]) -> Path:
+        """A file that depends only on the system and `recipe`. `make` writes it if need be."""
+        key = content_key(toolchain_key(), repr(self.system), *recipe)
+        result = self.folder / f"{key[:32]}{suffix}"
+        if not self._cache.fetch(key, result):
+            make(result)
+            self._cache.store(key, result)
+        return result
+
+    def _compile(self, source: str, flags: Sequence[str], result: Path) -> None:
+        """This calls clang itself. `zig cc` would add a process, and a cache that goes stale."""
+        result.with_suffix(".c").write_text(source, encoding="utf-8")
+        library, system = zig().with_name("lib"), self.system
+        headers = [library / "include", *(library / "libc/include" / h for h in system.headers)]
+        self.run(
+            "clang",
+            f"--target={system.triple}",
+            *(["-fPIC"] if system.format in ("ELF", "Mach-O") else []),
+            *(*_COMMON_FLAGS, *system.flags, *flags),
+            *(f"-I{folder}" for folder in INCLUDES),
+            *(f"-isystem{folder}" for folder in headers),
+            *("-c", f"{result.stem}.c", "-o", result.name),
+        )
 
     def run(self, *arguments: str) -> None:
-        scratch = str(self.folder / "zig")
-        environment = {
-            **os.environ,
-            "ZIG_GLOBAL_CACHE_DIR": scratch,
-            "ZIG_LOCAL_CACHE_DIR": scratch,
-        }
-        for variable in ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH"):
-            environment.pop(variable, None)
+        environment = {k: v for k, v in os.environ.items() if k not in _IGNORED_VARIABLES}
+        # What zig builds for itself, such as WebAssembly's C library, is worth keeping.
+        keeps = self.folder.is_relative_to(cache_folder().absolute())
+        lasting = cache_folder().absolute() if keeps else self.folder
+        environment["ZIG_GLOBAL_CACHE_DIR"] = str(lasting / "zig")
+        environment["ZIG_LOCAL_CACHE_DIR"] = str(self.folder / "zig")
         try:
             done = subprocess.run(
                 [zig(), *arguments],

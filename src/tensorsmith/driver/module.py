@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 from tensorsmith.codegen.c_program import host_unit
 from tensorsmith.codegen.cache import Cache, content_key, scratch_folder
+from tensorsmith.codegen.data import Data, Weights
 from tensorsmith.codegen.describe import describe
-from tensorsmith.codegen.link import Weights, link_library
+from tensorsmith.codegen.link import link_library
 from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
 from tensorsmith.errors import ArgumentError, accessing
 from tensorsmith.ir.program import Program
@@ -75,8 +76,7 @@ def make_module(
             program = _specialised(lowered.program, target, progress)
             path = link_library(
                 program,
-                lowered.weights,
-                describe(program, target, lowered.source),
+                Data(describe(program, target, lowered.source), lowered.weights),
                 Toolchain(target, folder),
                 lambda done, total: progress("compiling C", done, total),
             )
@@ -98,7 +98,7 @@ def _specialised(program: Program, target: Target, progress: Progress) -> Progra
 
 @cache
 def _compiler_key() -> str:
-    """A version number would not tell two development checkouts apart, so this reads the sources."""
+    """A version number would not tell two checkouts apart, so this reads the sources."""
     root = Path(__file__).parents[1]
     files = sorted(path for pattern in ("*.py", "*.c") for path in root.rglob(pattern))
     return content_key(*(path.read_bytes() for path in files))

@@ -31,8 +31,11 @@ def _sigmoid(x: Any) -> Any:
 _NAMED_AS_IN_C = {
     "sqrt": np.sqrt,
     "exp": np.exp,
+    "exp2": np.exp2,
     "expm1": np.expm1,
     "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
     "log1p": np.log1p,
     "pow": np.float_power,  # np.power takes a square root for 0.5, which differs at -inf
     "erf": _erf,

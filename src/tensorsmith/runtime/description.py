@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from tensorsmith.errors import LibraryError, accessing
 from tensorsmith.files import StrPath, identify
+from tensorsmith.runtime.formats import whole_length
 
 FORMAT_VERSION = 1
 MAGIC = b"\x89tensorsmith\r\n\x1a\n"
@@ -79,13 +80,13 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
     if size == 0:
         raise LibraryError(f"{label} is empty")
     with accessing(label), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        if data[:4] != b"\x7fELF":
+        needed = whole_length(data)
+        if needed is None:
             raise _foreign(label, data[:512])
-        needed = _elf_length(data)
         start = data.find(MAGIC)
         if start < 0 and size >= needed:
             raise _foreign(label, data[:512], by_tvm=data.find(b"__tvm_") >= 0)
-        # `strip` shortens a library and leaves it whole, so the ELF header has the last word.
+        # `strip` shortens a library and leaves it whole, so its own header has the last word.
         if size < needed or start + HEADER.size > size:
             raise LibraryError(
                 f"{label} is cut short: it has {size:,} of {needed:,} bytes",
@@ -104,15 +105,6 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise LibraryError(f"{label} is damaged: its description cannot be read") from None
     return description
-
-
-def _elf_length(data: mmap.mmap) -> int:
-    """Where the table of sections ends, which linkers and `strip` put last."""
-    layout = struct.Struct("<40xQ10xHH2x")
-    if len(data) < layout.size:
-        return layout.size
-    offset, entry_bytes, entries = layout.unpack_from(data)
-    return int(offset + entry_bytes * entries)
 
 
 def _foreign(label: StrPath, head: bytes, *, by_tvm: bool = False) -> LibraryError:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import os
-import platform
 import weakref
 from typing import Any, BinaryIO
 
 from tensorsmith.errors import ArgumentError, ExecutionError, LibraryError
 from tensorsmith.files import StrPath
 from tensorsmith.runtime import abi, registry
+from tensorsmith.target import this_machine
 
 
 class Instance:
@@ -23,8 +23,7 @@ class Instance:
         if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
             raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
         triple = description["target"]["triple"]
-        if triple.split("-")[:2] != [platform.machine(), platform.system().lower()]:
-            machine = f"{platform.machine()} {platform.system()}"
+        if triple != (machine := this_machine()):
             raise LibraryError(f"{label} was compiled for {triple}, and this machine is {machine}")
         try:
             shared = ctypes.CDLL(_unique_path(file))

@@ -1,28 +1,20 @@
 /* The tvm-ffi calling convention, through which TVM's clients call the library. */
-#define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "runtime.h"
 
-/* Before glibc 2.34 these are in libdl, which any host that opened the library has loaded. */
-#pragma weak dlclose
-#pragma weak dlopen
-#pragma weak dlsym
+#if defined(_WIN32)
+#define TVM_FFI_LIBRARY "tvm_ffi.dll"
+#elif defined(__APPLE__)
+#define TVM_FFI_LIBRARY "libtvm_ffi.dylib"
+#else
+#define TVM_FFI_LIBRARY "libtvm_ffi.so"
+#endif
 
 /* Looked up at each use: the host may have loaded tvm-ffi after this library, or privately. */
-static void* host_function(const char* name) {
-  if (!dlsym) return NULL;
-  void* function = dlsym(RTLD_DEFAULT, name);
-  void* host = function ? NULL : dlopen("libtvm_ffi.so", RTLD_LAZY | RTLD_NOLOAD);
-  if (host) {
-    function = dlsym(host, name);
-    dlclose(host);
-  }
-  return function;
-}
+static void* host_function(const char* name) { return ts_host_symbol(TVM_FFI_LIBRARY, name); }
 
 static int32_t raise_in_host(void) {
   typedef void (*Raise)(const char* kind, const char* message);

@@ -5,7 +5,11 @@
 #define TS_NO_LOADER
 #include "tensorsmith.h"
 
+#if defined(_WIN32) && defined(TS_SHARED)
+#define TS_EXPORT __declspec(dllexport)
+#else
 #define TS_EXPORT __attribute__((visibility("default")))
+#endif
 #define TS_INLINE static inline __attribute__((always_inline, unused))
 #define TS_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define TS_TRY(status) do { if (TS_UNLIKELY((status) != 0)) return -1; } while (0)

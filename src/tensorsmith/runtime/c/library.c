@@ -1,8 +1,6 @@
 /* The interface of tensorsmith.h: instances and calls. */
-#define _POSIX_C_SOURCE 200809L
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "runtime.h"
 
@@ -119,17 +117,11 @@ static int32_t output_shapes(TSInstance* instance, int32_t function, const TSVal
   return enter(instance, frame, inputs, count);
 }
 
-static int64_t library_nanoseconds(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 static int32_t time_calls(TSInstance* instance, int32_t function, const TSValue* arguments,
                           int32_t count, int64_t number, double* seconds) {
-  int64_t start = library_nanoseconds();
+  int64_t start = ts_now();
   for (int64_t i = 0; i < number; ++i) TS_TRY(ts_call(instance, function, arguments, count, NULL));
-  *seconds = 1e-9 * (double)(library_nanoseconds() - start);
+  *seconds = 1e-9 * (double)(ts_now() - start);
   return 0;
 }
 

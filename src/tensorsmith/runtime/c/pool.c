@@ -4,24 +4,9 @@
  * core from kernel to kernel, and then helps with the others' shares. The caller therefore never
  * waits for a worker that has not woken, and a slow core delays nothing.
  */
-#define _GNU_SOURCE
-#include <limits.h>
-#include <linux/futex.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "runtime.h"
-
-/* Before glibc 2.34 these are in libpthread. A host without it runs on one thread. */
-#pragma weak pthread_create
-#pragma weak pthread_join
-#pragma weak pthread_sigmask
 
 enum {
   CHUNKS_PER_SHARE = 32,
@@ -34,16 +19,16 @@ typedef struct Member {
   _Alignas(TS_CACHE_LINE) _Atomic int64_t next;
   int64_t end;
   TSPool* pool;
-  pthread_t thread;
+  TSThread thread;
 } Member;
 
 struct TSPool {
-  pid_t process;
+  int64_t process;
   int32_t size; /* the caller, who is member 0, and the workers that could be started */
   atomic_bool taken;
   atomic_bool stopping;
 
-  _Alignas(TS_CACHE_LINE) _Atomic uint32_t epoch; /* odd while a loop is open to workers */
+  _Alignas(TS_CACHE_LINE) TSSignal epoch; /* odd while a loop is open to workers */
   TSTask task;
   const void* closure;
   TSContext* contexts;
@@ -55,12 +40,6 @@ struct TSPool {
   Member members[];
 };
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 /* One step of a busy wait. Yielding now and then lets the awaited thread run on a crowded core. */
 static bool spin(uint32_t* spins) {
 #if defined(__x86_64__)
@@ -69,26 +48,24 @@ static bool spin(uint32_t* spins) {
   __asm__ volatile("yield");
 #endif
   bool yields = ++*spins % SPINS_PER_YIELD == 0;
-  if (yields) sched_yield();
+  if (yields) ts_yield();
   return yields;
 }
 
 static void advance_epoch(TSPool* pool, uint32_t steps) {
-  atomic_fetch_add(&pool->epoch, steps);
-  if (atomic_load(&pool->sleeping)) {
-    syscall(SYS_futex, &pool->epoch, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
-  }
+  atomic_fetch_add(&pool->epoch.value, steps);
+  if (atomic_load(&pool->sleeping)) ts_wake_all(&pool->epoch);
 }
 
 static uint32_t await_epoch(TSPool* pool, uint32_t seen) {
   int64_t deadline = 0;
   uint32_t spins = 0, epoch;
-  while ((epoch = atomic_load(&pool->epoch)) == seen) {
+  while ((epoch = atomic_load(&pool->epoch.value)) == seen) {
     if (!spin(&spins)) continue;
-    if (!deadline) deadline = now() + SPIN_NANOSECONDS;
-    if (now() > deadline) {
+    if (!deadline) deadline = ts_now() + SPIN_NANOSECONDS;
+    if (ts_now() > deadline) {
       atomic_fetch_add(&pool->sleeping, 1);
-      syscall(SYS_futex, &pool->epoch, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
+      ts_await_signal(&pool->epoch, seen);
       atomic_fetch_sub(&pool->sleeping, 1);
     }
   }
@@ -114,7 +91,7 @@ static void work(TSPool* pool, int32_t self) {
   }
 }
 
-static void* serve(void* argument) {
+static void serve(void* argument) {
   Member* member = argument;
   TSPool* pool = member->pool;
   for (uint32_t epoch = 0; !atomic_load(&pool->stopping);) {
@@ -122,39 +99,36 @@ static void* serve(void* argument) {
     if (epoch % 2 == 0) continue;
     atomic_fetch_add(&pool->working, 1);
     /* If the loop is still open now, the caller will see this thread and wait for it. */
-    if (atomic_load(&pool->epoch) == epoch) work(pool, (int32_t)(member - pool->members));
+    bool is_open = atomic_load(&pool->epoch.value) == epoch;
+    if (is_open) work(pool, (int32_t)(member - pool->members));
     atomic_fetch_sub(&pool->working, 1);
   }
-  return NULL;
 }
 
 static void start_workers(TSPool* pool, int32_t threads) {
-  /* Workers inherit this mask, so the host's signals go to the host's threads. */
-  sigset_t all, previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
   for (; pool->size < threads; ++pool->size) {
     Member* member = &pool->members[pool->size];
     member->pool = pool;
-    if (pthread_create(&member->thread, NULL, serve, member)) break;
+    member->thread = (TSThread){.run = serve, .argument = member};
+    if (!ts_start_thread(&member->thread)) break;
   }
-  pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
 
 /* The pool of this process, started now if need be. One inherited by fork has no threads. */
 static TSPool* pool_of(TSInstance* instance) {
-  pid_t process = getpid();
+  int64_t process = ts_process();
   TSPool* current = atomic_load(&instance->pool);
   if (current && current->process == process) return current;
   size_t bytes = sizeof(TSPool) + (size_t)instance->threads * sizeof(Member);
-  TSPool* pool = pthread_create ? ts_allocate_aligned(bytes) : NULL;
+  TSPool* pool = ts_allocate_aligned(bytes);
   if (!pool) return NULL;
   memset(pool, 0, bytes);
   pool->process = process;
   pool->size = 1;
+  ts_init_signal(&pool->epoch);
   atomic_init(&pool->taken, true);
   if (!atomic_compare_exchange_strong(&instance->pool, &current, pool)) {
-    free(pool);
+    ts_free_aligned(pool);
     return current;
   }
   start_workers(pool, instance->threads);
@@ -164,12 +138,12 @@ static TSPool* pool_of(TSInstance* instance) {
 
 void ts_stop_pool(TSInstance* instance) {
   TSPool* pool = atomic_exchange(&instance->pool, NULL);
-  if (pool && pool->process == getpid()) {
+  if (pool && pool->process == ts_process()) {
     atomic_store(&pool->stopping, true);
     advance_epoch(pool, 2);
-    for (int32_t i = 1; i < pool->size; ++i) pthread_join(pool->members[i].thread, NULL);
+    for (int32_t i = 1; i < pool->size; ++i) ts_join_thread(&pool->members[i].thread);
   }
-  free(pool);
+  ts_free_aligned(pool);
 }
 
 int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_t count) {
@@ -193,7 +167,7 @@ int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_
   }
   advance_epoch(pool, 1);
   work(pool, 0);
-  atomic_fetch_add(&pool->epoch, 1);
+  atomic_fetch_add(&pool->epoch.value, 1);
   for (uint32_t spins = 0; atomic_load(&pool->working);) spin(&spins);
 
   TSContext* failed = atomic_load(&pool->failed);

@@ -6,8 +6,8 @@
 #include <stddef.h>
 
 #include "kernel.h"
+#include "platform.h"
 
-#define TS_CACHE_LINE 64
 #define TS_MAX_THREADS 1024
 
 typedef struct TSPool TSPool;
@@ -64,7 +64,6 @@ TSText ts_shape_text(int32_t ndim, const int64_t* shape);
 void ts_list(TSText* list, const char* item); /* appends, with a comma */
 
 /* workspace.c */
-void* ts_allocate_aligned(size_t bytes);
 TSWorkspace* ts_borrow_workspace(TSInstance* instance);
 void ts_return_workspace(TSWorkspace* workspace);
 bool ts_workspaces_idle(const TSInstance* instance);

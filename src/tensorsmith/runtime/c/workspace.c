@@ -2,16 +2,10 @@
  *
  * Nothing here takes a lock, so a child forked in the middle of a call finds none held.
  */
-#define _POSIX_C_SOURCE 200809L
 #include <stdlib.h>
 #include <string.h>
 
 #include "runtime.h"
-
-void* ts_allocate_aligned(size_t bytes) {
-  void* memory;
-  return posix_memalign(&memory, TS_CACHE_LINE, bytes ? bytes : 1) ? NULL : memory;
-}
 
 TSWorkspace* ts_borrow_workspace(TSInstance* instance) {
   for (TSWorkspace* idle = atomic_load(&instance->workspaces); idle; idle = idle->next) {
@@ -43,7 +37,7 @@ bool ts_workspaces_idle(const TSInstance* instance) {
 }
 
 static void free_blocks(const TSBlocks* blocks) {
-  for (int32_t i = 0; i < blocks->count; ++i) free(blocks->items[i].memory);
+  for (int32_t i = 0; i < blocks->count; ++i) ts_free_aligned(blocks->items[i].memory);
   free(blocks->items);
 }
 
@@ -57,7 +51,7 @@ void ts_free_workspaces(TSInstance* instance) {
         free_blocks(&workspace->contexts[i].pushed);
         free_blocks(&workspace->contexts[i].reserved);
       }
-      free(workspace);
+      ts_free_aligned(workspace);
     }
     workspace = next;
   }
@@ -75,7 +69,7 @@ static bool add_blocks(TSBlocks* blocks, int32_t index) {
 static bool grow_block(TSBlock* block, size_t bytes, size_t kept) {
   kept = kept < block->bytes ? kept : block->bytes;
   if (!kept) {
-    free(block->memory);
+    ts_free_aligned(block->memory);
     *block = (TSBlock){0};
   }
   /* A block that keeps its contents is being appended to, and doubling keeps that linear. */
@@ -83,7 +77,7 @@ static bool grow_block(TSBlock* block, size_t bytes, size_t kept) {
   void* memory = ts_allocate_aligned(bytes);
   if (!memory) return false;
   if (kept) memcpy(memory, block->memory, kept);
-  free(block->memory);
+  ts_free_aligned(block->memory);
   *block = (TSBlock){memory, bytes};
   return true;
 }
