@@ -26,8 +26,11 @@ _RULES = (
 
 def auto_schedule(ops: Any, target: str | Target = "cpu") -> Schedule:
     """A fast schedule for one or more outputs, by the rules that models are compiled with."""
+    return schedule_for(ops, Machine(as_target(target).processor))
+
+
+def schedule_for(ops: Any, machine: Machine) -> Schedule:
     schedule = create_schedule(ops)
-    machine = Machine(as_target(target).processor)
     flow = Dataflow(schedule)
     for stage in flow.stages:
         if stage.op.reduction is None and flow.is_movable(stage):

@@ -61,11 +61,11 @@ def _only_in(axis: Axis, one: Expr, other: Expr) -> bool:
     return axis in one.variables and axis not in other.variables
 
 
-def accumulate_in_registers(stage: Stage, product: Contraction) -> None:
+def accumulate_in_registers(stage: Stage, product: Contraction, machine: Machine) -> None:
     """The loops of an accumulator that covers one register tile."""
     rows = [] if product.row is None else [product.row]
     stage.reorder(*product.batch, *stage.op.reduce_axis, *rows, product.column)
-    unroll_reduction(stage, stage.op.reduce_axis)
+    unroll_reduction(stage, machine)
     for row in rows:
         stage.unroll(row)
     stage.vectorize(product.column)
@@ -95,7 +95,8 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     panels, tile_columns = split_if_any(store, columns, width)
     column_blocks, panels = _blocked(store, panels, blocks.panels)
     row_blocks, row_tiles = _blocked(store, row_tiles, blocks.row_tiles)
-    bands, row_tiles = _blocked(store, row_tiles, _BAND_TILES if chain else None)
+    band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
+    bands, row_tiles = _blocked(store, row_tiles, band)
     outer = [*batch, *column_blocks, *row_blocks]
     # A band has few rows, so there it is the panel that stays in the first-level cache.
     inner = [*bands, *panels, *row_tiles] if chain or store.site else [*row_tiles, *panels]
@@ -109,7 +110,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
         store.unroll(row)
     store.vectorize(*tile_columns)
     total.compute_at(store, [*outer, *inner][-1])
-    accumulate_in_registers(total, product)
+    accumulate_in_registers(total, product, machine)
     for producer in chain:
         producer.compute_at(store, *bands)
     if repack:
@@ -159,13 +160,17 @@ class _Blocks:
         panels = -(-volume([product.column]) // width)
         panel_bytes = depth * width * product.right.dtype.size
         fitting = max(machine.processor.l2_bytes // 2 // max(panel_bytes, 1), 1)
+        pick = machine.choices.pick
+        counts = [count for count in (1, 2, 4, 8, 16, panels) if 0 < count <= panels]
         if not repack:
-            if panels <= fitting:
-                return _Blocks(None)
-            return _Blocks(1, streams=True) if product.rows < _MANY_ROWS else _Blocks(fitting)
+            streams = panels > fitting and product.rows < _MANY_ROWS
+            streams = bool(pick("stream", streams, (0, 1)))
+            count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
+            return _Blocks(count if count < panels or streams else None, streams=streams)
         # Each block of rows packs for itself, so columns are the cheaper source of tasks.
         wanted = -(-_PACKING_TASKS // max(volume(product.batch), 1))
         per_block = min(fitting, max(panels // wanted, _FEWEST_PACKED_PANELS))
+        per_block = pick("panels to a block", per_block, counts)
         row_blocks = min(-(-wanted * per_block // max(panels, 1)), product.rows // _MANY_ROWS)
         tiles = -(-product.rows // (height * row_blocks)) if row_blocks > 1 else None
         return _Blocks(per_block, tiles)

@@ -9,7 +9,7 @@ from tensorsmith.ir.sizes import estimate, product, same_size
 from tensorsmith.ir.traverse import walk
 from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.dataflow import Dataflow, digits, is_unit
-from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, volume
+from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, Machine, volume
 
 _UNROLLED_STEPS = 4
 _SHORT_REDUCTION = 6
@@ -29,13 +29,14 @@ def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
     return [tasks, *loops[count:]]
 
 
-def unroll_reduction(stage: Stage, loops: Sequence[Axis]) -> None:
-    """Write out the innermost of `loops` if they are short, and else a few steps of the last."""
+def unroll_reduction(stage: Stage, machine: Machine) -> None:
+    """Write out the innermost reduction axes if they are short, and else a few steps of the last."""
     steps = 1
-    for axis in reversed(loops):
+    for axis in reversed(stage.op.reduce_axis):
         if not isinstance(axis.extent, int) or steps * axis.extent > _SHORT_REDUCTION:
             if steps == 1:
-                stage.unroll(stage.split(axis, _UNROLLED_STEPS)[1])
+                count = machine.choices.pick("unrolled steps", _UNROLLED_STEPS, (1, 2, 8))
+                stage.unroll(stage.split(axis, count)[1])
             return
         steps *= axis.extent
         stage.unroll(axis)

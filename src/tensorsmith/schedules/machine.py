@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from tensorsmith.choices import Choices
 from tensorsmith.ir.dtype import DType
 from tensorsmith.ir.expr import Axis, Dim
 from tensorsmith.ir.sizes import estimate
@@ -23,6 +24,7 @@ _BUSY_ACCUMULATORS = 8
 @dataclass(frozen=True)
 class Machine:
     processor: Processor
+    choices: Choices = field(default_factory=Choices)
 
     def lanes(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.size
@@ -40,7 +42,7 @@ class Machine:
         """The height of a register tile: as tall as registers allow, unless that leaves a thin tail."""
         tallest = (self.processor.registers - 1) // self.tile_vectors - 1
         if not isinstance(rows, int):
-            return tallest
+            return self.choices.pick("tile rows", tallest, range(3, tallest))
 
         def cycles(height: int) -> float:
             busy = max(height * self.tile_vectors, _BUSY_ACCUMULATORS)
@@ -49,7 +51,8 @@ class Machine:
         def total(height: int) -> float:
             return rows // height * cycles(height) + cycles(rows % height)
 
-        return min(range(tallest, 0, -1), key=total)
+        best = min(range(tallest, 0, -1), key=total)
+        return self.choices.pick("tile rows", best, range(3, min(tallest, rows) + 1))
 
 
 def volume(axes: Iterable[Axis]) -> int:

@@ -39,7 +39,8 @@ def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[S
     pieces, tile = split_if_any(store, row, vector * (2 if slides else _ACCUMULATORS))
     neighbours: list[Axis] = []
     if slides:
-        groups, neighbours = split_if_any(store, positions[-1], _WINDOW_POSITIONS)
+        count = machine.choices.pick("window positions", _WINDOW_POSITIONS, (1, 2, 3, 5))
+        groups, neighbours = split_if_any(store, positions[-1], count)
         store.reorder(*groups, *pieces, *neighbours, *tile)
         store.unroll(*neighbours)
         total.unroll(others[-1])
@@ -61,7 +62,7 @@ def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[S
     inner = others[len(others) - len(neighbours) :]
     total.reorder(*others[: len(others) - len(inner)], *total.op.reduce_axis, *inner, lanes)
     total.vectorize(lanes)
-    unroll_reduction(total, total.op.reduce_axis)
+    unroll_reduction(total, machine)
     for axis in tile:
         store.vectorize(axis)
     return taken

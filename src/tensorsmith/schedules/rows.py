@@ -60,4 +60,4 @@ def _inside_row(
         stage.reorder_storage(*order)
         stage.reorder(*others, *stage.op.reduce_axis, lanes)
         stage.vectorize(lanes)
-        unroll_reduction(stage, stage.op.reduce_axis)
+        unroll_reduction(stage, machine)

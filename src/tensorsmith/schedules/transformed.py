@@ -72,7 +72,9 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     store, product, dtype = chain.store, chain.product, stage.op.outputs[0].dtype
     right_elements = volume([*product.batch, *stage.op.reduce_axis, product.column])
     cached = right_elements * dtype.size <= 2 * machine.processor.l2_bytes
+    cached = bool(machine.choices.pick("transform in the task", cached, (0, 1)))
     count = _FEW_TILES if cached else _MANY_TILES
+    count = machine.choices.pick("tiles to a task", count, (6, 12, 18, 24, 36, 66))
     work = product.rows * right_elements // machine.lanes(dtype)
 
     blocks, tile = store.split(_tile_loop(chain), count)
@@ -92,7 +94,7 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
         panels = distribute(store, [blocks, panels], work)[-1]
         distribute(chain.spread, [tiles], work)
     stage.compute_at(store, panels)
-    total = _schedule_products(flow, chain, machine.tile_rows(min(count, product.rows)))
+    total = _schedule_products(flow, chain, machine, min(count, product.rows))
     return [chain.half_spread, chain.spread, stage, total, chain.half_gathered, store]
 
 
@@ -125,20 +127,20 @@ def _schedule_spread(chain: _Chain, lanes: int) -> Axis:
     return spread.leaves[0]
 
 
-def _schedule_products(flow: Dataflow, chain: _Chain, height: int) -> Stage:
+def _schedule_products(flow: Dataflow, chain: _Chain, machine: Machine, tiles: int) -> Stage:
     """One panel of products for a block of tiles. Gives the accumulator."""
     stage, product = chain.products, chain.product
     total = flow.cache_write(stage)
     site = product.batch[-1]
     if product.row is not None:
-        site, rows = stage.split(product.row, height)
+        site, rows = stage.split(product.row, machine.tile_rows(tiles))
         stage.reorder(*product.batch, site, rows, product.column)
         stage.unroll(rows)
     stage.vectorize(product.column)
     if isinstance(product.right.buffer, Tensor):
         stage.prefetch(product.right.buffer, product.batch[-1], 1)
     total.compute_at(stage, site)
-    accumulate_in_registers(total, Contraction.of(flow.op(total)) or product)
+    accumulate_in_registers(total, Contraction.of(flow.op(total)) or product, machine)
     return total
 
 
