@@ -200,6 +200,8 @@ def _add_stage(s, stage, random):
             _reshape_loops(s, stage, random)
         loop = random.choice([leaf for leaf in stage.leaves if leaf.is_reduction])
         s.rfactor(stage.op.output(0), loop, random.choice([0, -1]))
+    elif random.random() < 0.15 and stage.op.axis:
+        s.pad(stage.op.output(0), random.choice(stage.op.axis), 4)
     elif random.random() < 0.2:
         s.cache_write(stage.op.outputs, scope)
     elif random.random() < 0.3 and stage.op.input_tensors:
@@ -214,7 +216,11 @@ def _reshape_loops(s, stage, random):
         case "reorder":
             stage.reorder(*random.sample(stage.leaves, len(stage.leaves)))
         case how:
-            stage.split(stage.leaves[at], **{how: random.choice([1, 2, 3, 4, 8])})
+            stage.split(
+                stage.leaves[at],
+                **{how: random.choice([1, 2, 3, 4, 8])},
+                peel=random.random() < 0.8,
+            )
 
 
 def _place(s, stage, random):
@@ -229,7 +235,11 @@ def _place(s, stage, random):
 
 def _mark(s, stage, random):
     loop, own = random.choice(stage.leaves), stage.op.axis
-    match random.choice(["vectorize", "innermost", "unroll", "parallel", "storage", "prefetch"]):
+    match random.choice(
+        ["vectorize", "innermost", "unroll", "parallel", "bind", "storage", "prefetch"]
+    ):
+        case "bind":
+            stage.bind(loop, te.thread_axis(random.choice(["blockIdx.x", "threadIdx.x"])))
         case "innermost":
             stage.vectorize(stage.leaves[-1])
         case "storage" if own:

@@ -2,79 +2,128 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-from tensorsmith.ir import build
-from tensorsmith.ir.build import Operand, const
-from tensorsmith.ir.expr import Expr
-from tensorsmith.lang import reducers
+from tensorsmith.ir.build import all_of, any_of, const, reinterpret
 from tensorsmith.lang.define import compute, placeholder, reduce_axis, var
+from tensorsmith.lang.extern import call_packed, extern
+from tensorsmith.lang.functions import (
+    atan2,
+    extreme,
+    if_then_else,
+    isfinite,
+    isinf,
+    isnan,
+    max_value,
+    min_value,
+    popcount,
+    power,
+    rsqrt,
+    truncdiv,
+    truncmod,
+    unary,
+)
 from tensorsmith.lang.loops import Loops
-from tensorsmith.lang.reducers import comm_reducer
+from tensorsmith.lang.reducers import comm_reducer, max_over, min_over, sum_over
 from tensorsmith.lang.schedule import Schedule, create_schedule
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
+from tensorsmith.lang.tensorize import Intrinsic
+from tensorsmith.lang.threads import thread_axis
 from tensorsmith.schedules.auto import auto_schedule
 
 __all__ = [
+    "Intrinsic",
     "Loops",
     "Schedule",
     "Stage",
     "Tensor",
     "abs",
+    "acos",
+    "acosh",
     "all",
     "any",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "auto_schedule",
+    "call_packed",
+    "ceil",
     "comm_reducer",
     "compute",
     "const",
+    "cos",
+    "cosh",
     "create_schedule",
+    "erf",
     "exp",
+    "exp2",
+    "expm1",
+    "extern",
+    "floor",
     "if_then_else",
+    "isfinite",
+    "isinf",
+    "isnan",
     "log",
+    "log1p",
+    "log2",
+    "log10",
     "max",
+    "max_value",
     "min",
+    "min_value",
     "placeholder",
+    "popcount",
+    "power",
     "reduce_axis",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sinh",
     "sqrt",
     "sum",
+    "tan",
     "tanh",
+    "thread_axis",
+    "trunc",
+    "truncdiv",
+    "truncmod",
     "var",
 ]
 
+sum = sum_over
+min = extreme(min_over)
+max = extreme(max_over)
+all = all_of
+any = any_of
 
-def if_then_else(cond: Operand, t: Operand, f: Operand) -> Expr:
-    """`t` where `cond` holds, else `f`. The side that is not picked is not evaluated."""
-    return build.select(cond, t, f)
-
-
-def _extreme(
-    reducer: reducers.CommReducer, pair: Callable[[Any, Any], Expr]
-) -> Callable[..., Expr]:
-    def function(expr: Operand, axis: Any, where: Any = None) -> Expr:
-        """Of `expr` over the reduction `axis` or, given two values, of those. NaN wins."""
-        reduces = isinstance(axis, list | tuple) or getattr(axis, "is_reduction", False)
-        return reducer(expr, axis, where) if reduces else pair(expr, axis)
-
-    return function
-
-
-def _unary(name: str) -> Callable[[Operand], Expr]:
-    def function(x: Operand) -> Expr:
-        return build.call(name, x)
-
-    function.__name__ = function.__qualname__ = name
-    return function
-
-
-sum = reducers.sum_over
-min = _extreme(reducers.min_over, build.minimum)
-max = _extreme(reducers.max_over, build.maximum)
-all = build.all_of
-any = build.any_of
-abs = _unary("abs")
-exp = _unary("exp")
-log = _unary("log")
-sqrt = _unary("sqrt")
-tanh = _unary("tanh")
+abs = unary("abs")
+acos = unary("acos")
+acosh = unary("acosh")
+asin = unary("asin")
+asinh = unary("asinh")
+atan = unary("atan")
+atanh = unary("atanh")
+ceil = unary("ceil")
+cos = unary("cos")
+cosh = unary("cosh")
+erf = unary("erf")
+exp = unary("exp")
+exp2 = unary("exp2")
+expm1 = unary("expm1")
+floor = unary("floor")
+log = unary("log")
+log10 = unary("log10")
+log1p = unary("log1p")
+log2 = unary("log2")
+round = unary("round")
+sigmoid = unary("sigmoid")
+sin = unary("sin")
+sinh = unary("sinh")
+sqrt = unary("sqrt")
+tan = unary("tan")
+tanh = unary("tanh")
+trunc = unary("trunc")

@@ -1,9 +1,11 @@
-"""Builds a kernel: a schedule and its arguments, as a library with one function."""
+"""Builds kernels: each schedule, with its arguments, becomes one function of a library."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from tensorsmith.driver.module import CompiledModule, Lowered, make_module, silent
 from tensorsmith.driver.signature import bind_sizes
@@ -14,36 +16,79 @@ from tensorsmith.ir.names import Names
 from tensorsmith.ir.program import Entry, Kernel, Program
 from tensorsmith.ir.stmt import Invoke, Output
 from tensorsmith.lang.lowering import lower as lowering
+from tensorsmith.lang.lowering.debug import check_accesses
 from tensorsmith.lang.printer import format_tensors
 from tensorsmith.lang.schedule import Schedule
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.target import Target, as_target
 
 
-def lower(schedule: Schedule, args: Sequence[Tensor | Var], name: str = "main") -> Kernel:
-    """The loops that `schedule` makes. Print the result to read them."""
+@dataclass(frozen=True, eq=False)
+class LoweredFunction(Kernel):
+    """What `lower` gives and `build` takes: a kernel, and the entry that checks its arguments."""
+
+    entry: Entry
+    results: tuple[Tensor, ...]
+
+
+def lower(
+    schedule: Schedule, args: Sequence[Tensor | Var], name: str = "main", simple_mode: bool = False
+) -> LoweredFunction:
+    """The function `name`, whose parameters are `args`, with the loops that `schedule` makes.
+
+    `simple_mode` is accepted as in TVM, and changes nothing.
+    """
     if not isinstance(schedule, Schedule):
         raise ArgumentTypeError(f"expected a schedule, got {type(schedule).__name__}")
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.startswith("tensorsmith"):
+    if not isinstance(args, Sequence):
+        raise ArgumentTypeError("the arguments must be a list of the inputs and outputs")
+    is_name = isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)
+    if not is_name or name.startswith("tensorsmith"):
         raise ArgumentError(
             f"{name!r} cannot name a function",
-            hint="use letters, digits and underscores, and start with a letter but not 'tensorsmith'",
+            hint="use a letter, then letters, digits and underscores; 'tensorsmith' is reserved",
         )
-    return lowering.lower(schedule, list(args), name)
+    kernel = lowering.lower(schedule, list(args), name)
+    results = tuple(tensor for stage in schedule.results for tensor in stage.op.outputs)
+    return LoweredFunction(**vars(kernel), entry=_entry(kernel, len(args)), results=results)
 
 
 def build(
-    schedule: Schedule,
-    args: Sequence[Tensor | Var],
+    inputs: Schedule | LoweredFunction | Sequence[LoweredFunction],
+    args: Sequence[Tensor | Var] | None = None,
     target: str | Target = "cpu",
     name: str = "main",
+    *,
+    debug: bool = False,
 ) -> CompiledModule:
-    """Compile `schedule` into a module with the function `name`, whose parameters are `args`."""
-    kernel = lower(schedule, args, name)
-    expressions = format_tensors([t for stage in schedule.results for t in stage.op.outputs])
-    program = Program((_entry(kernel, len(args)),), (kernel,))
+    """Compile a schedule into a module with the function `name`, whose parameters are `args`.
+
+    For several functions in one module, pass a list of what `lower` gives. A `debug` build checks
+    every access to memory, even those that were proved to be in range.
+    """
+    functions = _functions(inputs, args, name)
+    kernels = tuple(map(check_accesses, functions) if debug else functions)
+    program = Program(tuple(function.entry for function in functions), kernels)
+    expressions = "\n\n".join(format_tensors(function.results) for function in functions)
     lowered = Lowered(program, levels={"expressions": expressions})
     return make_module(lambda _: lowered, as_target(target), silent)
+
+
+def _functions(inputs: object, args: Any, name: str) -> list[LoweredFunction]:
+    if isinstance(inputs, Schedule):
+        return [lower(inputs, args, name)]
+    functions: list[Any] = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+    for function in functions or [inputs]:
+        if not isinstance(function, LoweredFunction):
+            raise ArgumentTypeError(
+                f"expected a schedule or results of ts.lower, got {type(function).__name__}"
+            )
+    if args is not None:
+        raise ArgumentError("lowered functions already have their arguments", hint="use target=")
+    names = [function.name for function in functions]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ArgumentError(f"two functions are named {twice[0]!r}", hint="give ts.lower a name")
+    return functions
 
 
 def _entry(kernel: Kernel, count: int) -> Entry:

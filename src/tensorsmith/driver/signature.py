@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.ir.buffer import Buffer
-from tensorsmith.ir.build import all_of, as_index
+from tensorsmith.ir.build import all_of, as_index, cast
 from tensorsmith.ir.dtype import INDEX
 from tensorsmith.ir.expr import Call, Compare, Expr, Var
 from tensorsmith.ir.intrinsics import ARGUMENT_SIZE
@@ -64,7 +64,8 @@ def _solve(size: Expr, given: Expr, known: set[Var]) -> tuple[Let, Expr] | None:
     unknown = [var for var in size.variables if var not in known]
     if len(unknown) != 1:
         return None
-    slope, rest = Polynomial.of(size).linear_in(unknown[0])
-    if not slope.constant or unknown[0] in rest.to_expr().variables:
+    (var,) = unknown
+    slope, rest = Polynomial.of(size).linear_in(as_index(var))
+    if not slope.constant or var in rest.to_expr().variables:
         return None
-    return Let(unknown[0], simplify((given - rest.to_expr()) // slope.constant)), given
+    return Let(var, cast(var.dtype, simplify((given - rest.to_expr()) // slope.constant))), given

@@ -29,7 +29,7 @@ class Buffer:
 
     @property
     def elements(self) -> Dim:
-        return math.prod(self.shape)  # type: ignore[type-var,return-value]
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> Dim:

@@ -116,6 +116,11 @@ class Axis(Var):
     is_reduction: bool = False
 
     @property
+    def var(self) -> Var:
+        """The axis as a value, which TVM tells apart."""
+        return self
+
+    @property
     def first(self) -> Expr:
         return ZERO if self.start is None else self.start
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from tensorsmith.errors import InternalError
+from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.dtype import BOOL, INDEX
-from tensorsmith.ir.expr import Binary, Compare, Expr, Load, Reduce, Select
+from tensorsmith.ir.expr import Binary, Compare, Expr, Load, Reduce, Select, Var
 from tensorsmith.ir.program import Entry, Function
 from tensorsmith.ir.stmt import (
     Allocate,
@@ -36,7 +37,8 @@ def verify(function: Function, shared: tuple[object, ...] = ()) -> None:
 
 def _first_problem(stmt: Stmt, scope: set[object]) -> str | None:
     exprs = operands(stmt)
-    for used in (*named_buffers(stmt), *(var for expr in exprs for var in expr.variables)):
+    uses: list[Buffer | Var] = [*named_buffers(stmt), *(v for e in exprs for v in e.variables)]
+    for used in uses:
         if used not in scope:
             return f"{used.name} is used outside its scope"
     for expr in walk(*exprs):

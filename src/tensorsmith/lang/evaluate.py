@@ -167,7 +167,8 @@ class _Grid:
         sources = [np.broadcast_to(self.value(source), full) for source in reduction.sources]
         state = [self.value(identity) for identity in reducer.identities]
         for point in itertools.product(*map(range, full[rank:])):
-            step = [source[..., *(slice(at, at + 1) for at in point)] for source in sources]
+            cell = (slice(None),) * rank + tuple(slice(at, at + 1) for at in point)
+            step = [np.asarray(source[cell]) for source in sources]
             known = dict[Expr, Array](zip(reducer.left + reducer.right, state + step, strict=True))
             state = list(map(_Grid(self._extents, self._arrays, known).value, reducer.results))
         return [value.reshape(value.shape[:rank]) for value in state]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from tensorsmith.ir.build import all_of, as_index, select
+from tensorsmith.ir.build import select
 from tensorsmith.ir.expr import Axis, Expr, Reduce, Var
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.traverse import substituter
 from tensorsmith.lang.define import compute_op, new_axis
-from tensorsmith.lang.stage import Split, Stage
+from tensorsmith.lang.relations import positions
+from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp
 from tensorsmith.lang.transform import rebind
 
@@ -18,9 +19,10 @@ def partial_results(stage: Stage, factored: Axis, position: int) -> ComputeOp:
     loops = [leaf for leaf in stage.leaves if leaf.is_reduction]
     steps = {loop: new_axis(loop.name, loop.extent, is_reduction=True) for loop in loops}
     steps[factored] = new_axis(factored.name, factored.extent)
-    values, inside = _positions(stage, steps)
+    offsets, inside = positions(stage.relations, steps)
+    values: dict[Var, Expr] = {k: simplify(k.first + offsets[k]) for k in reduction.axes}
     sources = tuple(
-        select(inside, source, identity)
+        select(simplify(inside), source, identity)
         for source, identity in zip(
             map(substituter(values), reduction.sources), reduction.reducer.identities, strict=True
         )
@@ -42,20 +44,3 @@ def merging(op: ComputeOp, partial: ComputeOp, position: int) -> tuple[Expr, ...
     return tuple(
         Reduce(r.reducer, sources, (part,), r.position) for r in op.body if isinstance(r, Reduce)
     )
-
-
-def _positions(stage: Stage, steps: dict[Axis, Axis]) -> tuple[dict[Var, Expr], Expr]:
-    """The reduction's own axes in terms of its loops, and where those stay inside their tails."""
-    values = dict[Axis, Expr](steps)
-    inside: list[Expr] = []
-    for relation in reversed(stage.relations):
-        if isinstance(relation, Split):
-            if relation.whole.is_reduction:
-                whole = values[relation.outer] * relation.inner.extent + values[relation.inner]
-                values[relation.whole] = whole
-                inside.append(whole < relation.whole.extent)
-        elif relation.fused.is_reduction:
-            fused, size = values[relation.fused], as_index(relation.inner.extent)
-            values[relation.outer], values[relation.inner] = fused // size, fused % size
-    positions = {axis: simplify(axis.first + values[axis]) for axis in stage.op.reduce_axis}
-    return positions, simplify(all_of(*inside))

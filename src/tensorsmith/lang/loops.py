@@ -19,17 +19,19 @@ from tensorsmith.ir.build import (
     as_expr,
     as_index,
     cast,
+    const,
     logical_not,
     zero,
 )
-from tensorsmith.ir.dtype import BOOL, as_dtype
-from tensorsmith.ir.expr import ZERO, Axis, Expr, Failure, Load, Var
+from tensorsmith.ir.dtype import BOOL, FLOAT64, as_dtype
+from tensorsmith.ir.expr import ZERO, Axis, Expr, Failure, Load, Reduce, Var
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.stmt import (
     NOTHING,
     Allocate,
     Check,
     For,
+    HostCall,
     If,
     Let,
     LoopKind,
@@ -39,7 +41,7 @@ from tensorsmith.ir.stmt import (
     block,
     verbatim,
 )
-from tensorsmith.ir.traverse import free_variables, walk_stmt
+from tensorsmith.ir.traverse import free_variables, walk, walk_stmt
 from tensorsmith.lang.define import as_shape
 from tensorsmith.lang.safety import Protector, checked_like, never_failing
 from tensorsmith.lang.tensor import LoopOp, Tensor, element_of
@@ -57,12 +59,12 @@ class _Block:
         self.is_open = False
         rest: list[Stmt] = []
         for stmt in reversed(self.statements):
-            rest = [replace(stmt, body=block(*rest))] if _is_pending(stmt) else [stmt, *rest]
+            rest = (
+                [Allocate(stmt.buffer, block(*rest))]
+                if isinstance(stmt, Allocate)
+                else [stmt, *rest]
+            )
         return block(*rest)
-
-
-def _is_pending(stmt: Stmt) -> bool:
-    return isinstance(stmt, Allocate) and stmt.body is NOTHING
 
 
 class Loops:
@@ -179,6 +181,14 @@ class Loops:
             self._add(Check(test, failure, message, shown))
             self._current.simplify = self._simplify.assuming(test)
 
+    def call_packed(self, name: str, *arguments: Tensor | Array | Operand | str) -> None:
+        """Call the function that the host has registered as `name`. It may write to outputs and
+        scratch memory, and an exception that it raises fails the call."""
+        if not isinstance(name, str) or not name:
+            raise ArgumentTypeError(f"{name!r} is not the name of a function")
+        written = tuple(at for at, given in enumerate(arguments) if isinstance(given, Array))
+        self._add(HostCall(name, tuple(map(self._argument, arguments)), written))
+
     def finish(self) -> Any:
         """The output as a tensor, or a tuple of them in the order in which they were made."""
         op, outermost = self._op, self._current
@@ -236,7 +246,18 @@ class Loops:
 
     def _protect(self, expr: Expr) -> Expr:
         self._require_in_scope(*expr.variables)
+        if any(isinstance(part, Reduce) for part in walk(expr)):
+            raise ArgumentError(f"{self._op.name} contains a reduction", hint="write it as a loop")
         return Protector(self._simplify)(expr)
+
+    def _argument(self, given: Tensor | Array | Operand | str) -> Buffer | Expr | str:
+        if isinstance(given, Array):
+            self._require_in_scope(given.buffer)
+            return given.buffer
+        if isinstance(given, Tensor | str):
+            return given
+        value = const(given, FLOAT64) if type(given) is float else as_expr(given)
+        return self._protect(cast(FLOAT64, value) if value.dtype.is_float else value)
 
     def _read(self, element: Load) -> Expr:
         # The snapshot is taken even where a condition around its use is false, so only using it
@@ -304,8 +325,11 @@ def _refuse_races(loop: For) -> None:
     private = {s.buffer for s in statements if isinstance(s, Allocate)}
     varying = {loop.var} | {s.var for s in statements if isinstance(s, Let)}
     for stmt in statements:
-        shared = isinstance(stmt, Store) and stmt.buffer not in private
-        if isinstance(stmt, Store) and shared and varying.isdisjoint(free_variables(stmt.indices)):
+        if (
+            isinstance(stmt, Store)
+            and stmt.buffer not in private
+            and varying.isdisjoint(free_variables(stmt.indices))
+        ):
             raise ArgumentError(
                 f"all iterations of the {loop.kind} loop {loop.var.name} write the same "
                 f"elements of {stmt.buffer.name}",

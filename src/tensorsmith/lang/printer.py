@@ -23,8 +23,7 @@ def _lines(tensors: Sequence[Tensor], printer: Printer) -> Iterator[str]:
             indices = printer.exprs(op.axis) or "()"
             for tensor, value in zip(op.outputs, op.body, strict=True):
                 yield f"    {printer.name(tensor)}[{indices}] = {printer.expr(value)}"
-            reducer = None if op.reduction is None else op.reduction.reducer
-            if reducer and not reducer.is_builtin:
+            if (reducer := op.reducer) and not reducer.is_builtin:
                 operands = printer.exprs(reducer.left + reducer.right)
                 results, start = printer.exprs(reducer.results), printer.exprs(reducer.identities)
                 yield f"    where {reducer.name}({operands}) = ({results}), starting from ({start})"

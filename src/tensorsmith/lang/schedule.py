@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tensorsmith.errors import ArgumentTypeError, ScheduleError
-from tensorsmith.ir.buffer import Scope
+from tensorsmith.ir.buffer import Buffer, Scope
 from tensorsmith.ir.expr import Axis, Expr, Load
 from tensorsmith.ir.traverse import free_variables, rewriter
 from tensorsmith.lang.define import compute_op, new_axis
 from tensorsmith.lang.factoring import merging, partial_results
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Operation, Tensor, operations, post_order
-from tensorsmith.lang.transform import rebind
+from tensorsmith.lang.transcript import Transcript, recorded
+from tensorsmith.lang.transform import padded, rebind
 
 
 class Schedule:
@@ -25,6 +26,11 @@ class Schedule:
         self.stages = [Stage(self, op) for op in operations(tensors)]
         self._by_tensor = {tensor: stage for stage in self.stages for tensor in stage.op.outputs}
         self.results = list(dict.fromkeys(self[op] for op in ops))
+        self.transcript = Transcript(self.stages, self.results)
+
+    def __repr__(self) -> str:
+        """The Python function that makes this schedule for its outputs."""
+        return str(self.transcript)
 
     def __getitem__(self, key: Tensor | Operation) -> Stage:
         if not isinstance(key, Tensor | Operation):
@@ -47,12 +53,16 @@ class Schedule:
     def computed_at(self, stage: Stage, axis: Axis) -> list[Stage]:
         return [s for s in self.stages if s.site and s.site[0] is stage and s.site[1] is axis]
 
+    @recorded
     def cache_read(self, tensor: Tensor, scope: Scope, readers: Any) -> Tensor:
         """Add a copy of `tensor` in `scope`, which `readers` then read in its place."""
+        if not isinstance(tensor, Tensor):
+            raise ArgumentTypeError(f"cache_read needs a tensor, not {type(tensor).__name__}")
         source = self[tensor]
         stages = [self[r] for r in (readers if isinstance(readers, Sequence) else [readers])]
         for reader in stages:
-            if not isinstance(reader.op, ComputeOp) or tensor not in reader.op.input_tensors:
+            reader._require_compute("cache the reads of")
+            if tensor not in reader.op.input_tensors:
                 raise ScheduleError(
                     f"cannot cache {tensor.name}: {reader.op.name} does not read it"
                 )
@@ -61,16 +71,10 @@ class Schedule:
         axes = tuple(new_axis(f"ax{at}", size) for at, size in enumerate(tensor.shape))
         op = compute_op(f"{tensor.name}.{scope}", axes, [tensor[axes]])
         self._insert(op, scope, self.stages.index(source) + 1)
-        (cache,) = op.outputs
+        _redirect(stages, {tensor: op.outputs[0]})
+        return op.outputs[0]
 
-        def redirect(expr: Expr) -> Expr:
-            reads = isinstance(expr, Load) and expr.buffer is tensor
-            return Load(cache, expr.children) if reads else expr
-
-        for reader in stages:
-            reader.op = replace(reader.op, body=tuple(map(rewriter(redirect), reader.op.body)))
-        return cache
-
+    @recorded
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: Scope) -> Any:
         """Compute `tensor` into a new one in `scope`, from which its own stage then copies it.
 
@@ -79,14 +83,16 @@ class Schedule:
         several = isinstance(tensor, Sequence)
         stage = self[tensor[0] if isinstance(tensor, Sequence) else tensor]
         self._require_unscheduled(stage, "cache the writes of")
+        position = stage.op.outputs.index(tensor) if isinstance(tensor, Tensor) else 0
         axes = tuple(new_axis(f"{axis.name}.c", axis.extent) for axis in stage.op.axis)
         body = rebind(stage.op.body, dict(zip(stage.op.axis, axes, strict=True)))
         op = compute_op(f"{stage.op.name}.{scope}", axes, body)
         self._insert(op, scope, self.stages.index(stage))
         stage.op = replace(stage.op, body=tuple(cache[stage.op.axis] for cache in op.outputs))
         stage.leaves = list(stage.op.axis)
-        return op.outputs if several else op.outputs[stage.op.outputs.index(tensor)]
+        return op.outputs if several else op.outputs[position]
 
+    @recorded
     def rfactor(self, tensor: Tensor | Sequence[Tensor], axis: Axis, factor_axis: int = 0) -> Any:
         """Add a tensor of partial results, one for each step of the reduction loop `axis`.
 
@@ -103,7 +109,29 @@ class Schedule:
         stage.leaves += stage.op.reduce_axis
         stage.relations = [r for r in stage.relations if not r.inner.is_reduction]
         stage.kinds = {leaf: kind for leaf, kind in stage.kinds.items() if not leaf.is_reduction}
+        stage.threads = {leaf: t for leaf, t in stage.threads.items() if not leaf.is_reduction}
         return partial.outputs if len(partial.outputs) > 1 else partial.outputs[0]
+
+    @recorded
+    def pad(self, tensor: Tensor, axis: Axis, multiple: int) -> Any:
+        """Replace an intermediate tensor by one whose `axis` is a multiple of `multiple` long.
+
+        Nothing reads the added elements for a result. A padded accumulator that reads a padded
+        cache covers whole vectors in the last tile too, if its reader splits with `peel=False`.
+        """
+        stage = self[tensor]
+        stage._require_own_axes("pad", [axis])
+        self._require_unscheduled(stage, "pad")
+        readers = self.readers(stage)
+        if stage.site or any(r.prefetches or not isinstance(r.op, ComputeOp) for r in readers):
+            raise stage._refuse("pad", "it is already placed, prefetched or read by explicit loops")
+        op = padded(stage.op, axis, stage._positive("pad", multiple))
+        self._insert(op, stage.scope, self.stages.index(stage))
+        self.stages.remove(stage)
+        for old in stage.op.outputs:
+            del self._by_tensor[old]
+        _redirect(readers, dict(zip(stage.op.outputs, op.outputs, strict=True)))
+        return op.outputs if len(op.outputs) > 1 else op.outputs[0]
 
     def _require_factorable(self, stage: Stage, axis: Axis, factor_axis: int) -> int:
         """Gives the rank of the partial results."""
@@ -113,7 +141,7 @@ class Schedule:
             raise stage._refuse("factor", f"{axis.name} is not a reduction axis")
         if not isinstance(factor_axis, int) or not -rank <= factor_axis < rank:
             raise stage._refuse("factor", f"the partial results have no axis {factor_axis!r}")
-        if stage.prefetches or stage.hosts:
+        if stage.prefetches or stage.tensorization or stage.hosts:
             raise stage._refuse("factor", "its loops already hold other work", "use rfactor first")
         ends = [end for k in stage.op.reduce_axis for end in (k.first, k.extent)]
         moving = [var for var in free_variables(ends) if var in set(stage.op.reduce_axis)]
@@ -124,8 +152,9 @@ class Schedule:
 
     def _require_unscheduled(self, stage: Stage, action: str) -> None:
         stage._require_compute(action)
-        if stage.relations or stage.kinds or stage.prefetches or stage.inlined or stage.hosts:
-            raise stage._refuse(action, "its loops are already scheduled", "add the cache first")
+        marked = stage.kinds or stage.threads or stage.prefetches or stage.tensorization
+        if stage.relations or marked or stage.inlined or stage.hosts:
+            raise stage._refuse(action, "its loops are already scheduled", "do this first")
 
     def _insert(self, op: ComputeOp, scope: Scope, at: int) -> Stage:
         stage = Stage(self, op)
@@ -133,6 +162,16 @@ class Schedule:
         self.stages.insert(at, stage)
         self._by_tensor.update(dict.fromkeys(op.outputs, stage))
         return stage
+
+
+def _redirect(readers: Sequence[Stage], swaps: Mapping[Buffer, Buffer]) -> None:
+    def rule(expr: Expr) -> Expr:
+        if isinstance(expr, Load) and expr.buffer in swaps:
+            return Load(swaps[expr.buffer], expr.indices)
+        return expr
+
+    for reader in readers:
+        reader.op = replace(reader.op, body=tuple(map(rewriter(rule), reader.op.body)))
 
 
 def create_schedule(ops: Any) -> Schedule:

@@ -3,44 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from tensorsmith.errors import ScheduleError
 from tensorsmith.ir.buffer import Scope
-from tensorsmith.ir.expr import Axis, Dim
-from tensorsmith.ir.sizes import ceil_divide, larger, normal
+from tensorsmith.ir.expr import Axis, Load
+from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.sizes import ceil_divide, different_size, normal, static_shape
 from tensorsmith.ir.stmt import LoopKind
+from tensorsmith.ir.traverse import free_variables, substitute
 from tensorsmith.lang.define import new_axis
-from tensorsmith.lang.tensor import ComputeOp, Operation, Tensor
+from tensorsmith.lang.relations import Fuse, Split, positions, roots
+from tensorsmith.lang.tensor import ComputeOp, LoopOp, Operation, Tensor
+from tensorsmith.lang.tensorize import Intrinsic, Tensorization
+from tensorsmith.lang.threads import ThreadAxis
+from tensorsmith.lang.transcript import recorded
+from tensorsmith.lang.transform import inliner
 
 if TYPE_CHECKING:
     from tensorsmith.lang.schedule import Schedule
-
-
-@dataclass(frozen=True, eq=False)
-class Split:
-    """`whole = outer * factor + inner`. With `by_parts`, `count` bounds `outer`, not `inner`."""
-
-    whole: Axis
-    outer: Axis
-    inner: Axis
-    count: int
-    by_parts: bool
-
-    def factor(self, extent: Dim) -> Dim:
-        return larger(ceil_divide(extent, self.count), 1) if self.by_parts else self.count
-
-
-@dataclass(frozen=True, eq=False)
-class Fuse:
-    """`fused = outer * extent(inner) + inner`."""
-
-    outer: Axis
-    inner: Axis
-    fused: Axis
 
 
 class Stage:
@@ -53,6 +36,8 @@ class Stage:
         self.relations: list[Split | Fuse] = []
         self.kinds: dict[Axis, LoopKind] = {}
         self.prefetches: list[tuple[Tensor, Axis, int]] = []
+        self.threads: dict[Axis, ThreadAxis] = {}
+        self.tensorization: Tensorization | None = None
         self.inlined = False
         self.site: tuple[Stage, Axis] | None = None
         self.scope: Scope = "global"
@@ -75,12 +60,19 @@ class Stage:
         """Whether another stage is computed inside this one's loops."""
         return any(other.site and other.site[0] is self for other in self.schedule.stages)
 
+    @recorded
     def split(
-        self, parent: Axis, factor: int | None = None, nparts: int | None = None
+        self,
+        parent: Axis,
+        factor: int | None = None,
+        nparts: int | None = None,
+        *,
+        peel: bool = True,
     ) -> tuple[Axis, Axis]:
         """Make two loops of one: the inner of `factor` steps, or the outer of at most `nparts`.
 
         A last, shorter tile gets code of its own, so that full tiles have constant extents.
+        Without `peel`, it runs as a full tile whose extra steps are skipped one by one.
         """
         at = self._unmarked(parent, "split")
         if (factor is None) == (nparts is None):
@@ -91,21 +83,25 @@ class Stage:
             new_axis(f"{parent.name}.{part}", extent, is_reduction=parent.is_reduction)
             for part, extent in zip("oi", sizes if factor is None else sizes[::-1], strict=True)
         )
-        self.relations.append(Split(parent, outer, inner, count, by_parts=factor is None))
+        self.relations.append(Split(parent, outer, inner, count, factor is None, peel))
         self._replace(at, 1, [outer, inner])
         return outer, inner
 
+    @recorded
     def tile(
         self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int
     ) -> tuple[Axis, Axis, Axis, Axis]:
         """Split two loops and order them `x.outer, y.outer, x.inner, y.inner`."""
         self._unmarked(y_parent, "tile")
         self._positive("tile", y_factor)
+        if x_parent is y_parent:
+            raise self._refuse("tile", "an axis is named twice")
         x_outer, x_inner = self.split(x_parent, x_factor)
         y_outer, y_inner = self.split(y_parent, y_factor)
         self.reorder(x_outer, y_outer, x_inner, y_inner)
         return x_outer, y_outer, x_inner, y_inner
 
+    @recorded
     def fuse(self, *args: Axis) -> Axis:
         """Make one loop of adjacent ones, given from the outside in."""
         if not args:
@@ -115,6 +111,8 @@ class Stage:
             raise self._refuse("fuse", "the loops must be adjacent and in order", "reorder first")
         if len({axis.is_reduction for axis in args}) > 1:
             raise self._refuse("fuse", "a reduction axis cannot share a loop with an output axis")
+        for axis in args:
+            self._require_independent("fuse", axis, args)
         for axis in args[:-1]:
             if self.schedule.computed_at(self, axis):
                 raise self._refuse("fuse", f"another stage is computed at {axis.name}")
@@ -126,33 +124,101 @@ class Stage:
         self._replace(places[0], len(args), [fused])
         return fused
 
+    @recorded
     def reorder(self, *args: Axis) -> None:
         """Put the given loops in this order, in the places that they occupy now."""
         places = sorted(self._place(axis, "reorder") for axis in args)
         if len(set(places)) < len(places):
             raise self._refuse("reorder", "an axis is named twice")
-        for at, axis in zip(places, args, strict=True):
-            self.leaves[at] = axis
+        moved = dict(zip(places, args, strict=True))
+        order = [moved.get(at, leaf) for at, leaf in enumerate(self.leaves)]
+        for at, leaf in enumerate(order):
+            self._require_independent("reorder", leaf, order[at + 1 :])
+        self.leaves = order
 
+    @recorded
     def vectorize(self, var: Axis) -> None:
         """Run the loop in vectors as wide as the target has."""
         self._mark(var, "vectorized", "vectorize")
 
+    @recorded
     def unroll(self, var: Axis) -> None:
         """Write out the loop's iterations, wherever their number is constant."""
         self._mark(var, "unrolled", "unroll")
 
+    @recorded
     def parallel(self, var: Axis) -> None:
         """Share the loop's iterations among threads."""
         self._mark(var, "parallel", "parallelize")
 
+    @recorded
+    def bind(self, ivar: Axis, thread_ivar: ThreadAxis) -> None:
+        """Give each iteration to one GPU block or thread. On a CPU, blocks are shared among its
+        threads, and the threads of a block run one after the other."""
+        self._unmarked(ivar, "bind")
+        if not isinstance(thread_ivar, ThreadAxis):
+            raise self._refuse("bind", f"{thread_ivar!r} is not a te.thread_axis")
+        tag, extent = thread_ivar.tag, thread_ivar.extent
+        if not thread_ivar.is_virtual and any(t.tag == tag for t in self.threads.values()):
+            raise self._refuse("bind", f"another of its loops is bound to {tag}")
+        if ivar.is_reduction and (thread_ivar.is_block or thread_ivar.is_virtual):
+            reason = f"only the threads of one block can share the reduction axis {ivar.name}"
+            raise self._refuse("bind", reason, "use rfactor first")
+        if extent is not None and self.site is None and different_size(extent, ivar.extent):
+            raise self._refuse("bind", f"{ivar.name} has {ivar.extent} steps, and {tag} {extent}")
+        self.threads[ivar] = thread_ivar
+
+    @recorded
+    def tensorize(self, var: Axis, expression: Tensor, intrinsic: Intrinsic) -> None:
+        """Replace the loops from `var` inward by a call of `intrinsic`, which computes
+        `expression`. They must do just what that does. Tiles of other sizes keep their loops."""
+        loops = self.leaves[self._place(var, "tensorize") :]
+        pattern = expression.op if isinstance(expression, Tensor) else None
+        if not isinstance(pattern, ComputeOp) or not isinstance(intrinsic, Intrinsic):
+            raise self._refuse(
+                "tensorize", "give a te.compute and the te.Intrinsic that computes it"
+            )
+        if static_shape([axis.extent for axis in (*pattern.axis, *pattern.reduce_axis)]) is None:
+            raise self._refuse("tensorize", f"the sizes of {pattern.name} are not constant")
+        if self.op.num_outputs > 1 or pattern.num_outputs > 1 or self.tensorization:
+            raise self._refuse("tensorize", "it takes one intrinsic, with one output")
+        for loop in loops:
+            busy = self.schedule.computed_at(self, loop) or loop in self.threads
+            if busy or any(at is loop for _, at, _ in self.prefetches):
+                raise self._refuse(
+                    "tensorize", f"the loop {loop.name} holds other work or is bound"
+                )
+        tensorization = Tensorization(var, pattern, intrinsic)
+        try:
+            self._match(tensorization, loops)
+        except ScheduleError as error:
+            raise self._refuse("tensorize", error.cause) from None
+        self.tensorization = tensorization
+
+    def _match(self, tensorization: Tensorization, loops: Sequence[Axis]) -> None:
+        """Compare all but sizes and strides, which lowering decides."""
+        values, _ = positions(
+            self.relations, {a: a for a in self.leaves} | tensorization.steps(loops)
+        )
+        own = {axis: axis.first + values[axis] for axis in (*self.op.axis, *self.op.reduce_axis)}
+        element = Load(self.op.output(0), tuple(own[axis] for axis in self.op.axis))
+        inlined = {t: s.op for s in self.schedule.stages if s.inlined for t in s.op.outputs}
+        value, inline = self.op.step, inliner(inlined.get)
+        while (expanded := inline(value)) is not value:
+            value = expanded
+        tensorization.windows(element, substitute(value, own), self.op.reducer, Simplifier())
+
+    @recorded
     def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
         """In each iteration of `var`, prefetch what iteration `var + offset` reads of `tensor`."""
         self._place(var, "prefetch at")
-        if self.schedule[tensor] not in self.schedule.upstream(self):
-            raise self._refuse("prefetch in", f"it does not read {tensor.name}")
+        if not isinstance(tensor, Tensor) or self.schedule[tensor] not in self.schedule.upstream(
+            self
+        ):
+            raise self._refuse("prefetch in", f"it does not read {tensor!r}")
         self.prefetches.append((tensor, var, self._positive("prefetch in", offset)))
 
+    @recorded
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, inside the loop `scope` of `parent`, just the part that one iteration needs."""
         self._require_intermediate("move")
@@ -163,7 +229,7 @@ class Stage:
         if self is parent or self not in inside:
             raise self._refuse("move", f"{parent.op.name} does not read it")
         for reader in self.schedule.readers(self):
-            if reader not in inside:
+            if reader not in inside or isinstance(reader.op, LoopOp):
                 raise self._refuse(
                     "move",
                     f"{reader.op.name} runs outside the loops of {parent.op.name} "
@@ -171,6 +237,7 @@ class Stage:
                 )
         self.inlined, self.site = False, (parent, scope)
 
+    @recorded
     def compute_inline(self) -> None:
         """Compute each element where it is read, and store none."""
         self._require_intermediate("inline")
@@ -182,10 +249,12 @@ class Stage:
             raise self._refuse("inline", "another stage is computed inside its loops")
         self.inlined, self.site = True, None
 
+    @recorded
     def compute_root(self) -> None:
         """Compute the whole tensor before its readers run. This is the default."""
         self.inlined, self.site = False, None
 
+    @recorded
     def set_scope(self, scope: Scope) -> None:
         """Keep the tensor in "global", "shared" or "local" memory."""
         self._require_intermediate("set the scope of")
@@ -193,11 +262,15 @@ class Stage:
             raise self._refuse("set the scope of", f"{scope!r} is not global, shared or local")
         self.scope = scope
 
+    @recorded
     def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
         """Pad the tensor so that the stride of `axis` is `offset` modulo `factor`."""
         self._require_own_axes("align", [axis])
+        if not isinstance(offset, int | np.integer):
+            raise self._refuse("align", f"the offset must be an integer, got {offset!r}")
         self.alignments[axis] = self._positive("align", factor), int(offset)
 
+    @recorded
     def reorder_storage(self, *axes: Axis) -> None:
         """Store the tensor with its axes in this order, the last one contiguous."""
         self._require_own_axes("lay out", axes)
@@ -226,12 +299,25 @@ class Stage:
         self._require_intermediate(action)
         if not set(axes) <= set(self.op.axis):
             raise self._refuse(action, "only its own output axes, s[T].op.axis, index its storage")
+        if any(isinstance(r.op, LoopOp) and r.op.calls_host for r in self.schedule.readers(self)):
+            raise self._refuse(action, "a function of the host expects it dense and row-major")
+
+    def _require_independent(self, action: str, loop: Axis, others: Sequence[Axis]) -> None:
+        """The extent of `loop` must be known before any of `others` starts."""
+        if needed := set(free_variables([loop.extent])):
+            for other in others:
+                if not needed.isdisjoint(roots(self.relations, other)):
+                    raise self._refuse(action, f"the range of {loop.name} depends on {other.name}")
 
     def _place(self, axis: Axis, action: str) -> int:
         self._require_compute(action)
         if self.inlined:
             raise self._refuse(action, "it is inlined and has no loops")
+        replaced = False
         for at, leaf in enumerate(self.leaves):
+            replaced |= self.tensorization is not None and self.tensorization.first is leaf
+            if leaf is axis and replaced:
+                raise self._refuse(action, f"the loop {axis.name} is tensorized")
             if leaf is axis:
                 return at
         spent = {r.whole for r in self.relations if isinstance(r, Split)}
@@ -249,6 +335,8 @@ class Stage:
         at = self._place(axis, action)
         if axis in self.kinds:
             raise self._refuse(action, f"the loop {axis.name} is already {self.kinds[axis]}")
+        if axis in self.threads:
+            raise self._refuse(action, f"the loop {axis.name} is bound to {self.threads[axis].tag}")
         return at
 
     def _mark(self, axis: Axis, kind: LoopKind, action: str) -> None:

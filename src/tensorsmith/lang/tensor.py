@@ -11,10 +11,10 @@ from tensorsmith.errors import ArgumentTypeError, ShapeError
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import as_index
 from tensorsmith.ir.dtype import DType
-from tensorsmith.ir.expr import Axis, Expr, Load, Reduce
+from tensorsmith.ir.expr import Axis, Expr, Load, Reduce, Reducer
 from tensorsmith.ir.sizes import Shape, format_shape
-from tensorsmith.ir.stmt import Stmt
-from tensorsmith.ir.traverse import captures, loads
+from tensorsmith.ir.stmt import HostCall, Stmt
+from tensorsmith.ir.traverse import captures, loads, walk_stmt
 
 T = TypeVar("T")
 
@@ -102,6 +102,15 @@ class ComputeOp(Operation):
         return () if self.reduction is None else self.reduction.axes
 
     @property
+    def reducer(self) -> Reducer | None:
+        return None if self.reduction is None else self.reduction.reducer
+
+    @property
+    def step(self) -> Expr:
+        """What the innermost loop computes for the first output."""
+        return self.body[0] if self.reduction is None else self.reduction.sources[0]
+
+    @property
     def loads(self) -> list[Load]:
         return loads(*self.body)
 
@@ -114,6 +123,10 @@ class LoopOp(Operation):
     """Writes its outputs with explicit loops or calls, for work that is sequential by nature."""
 
     body: Stmt
+
+    @property
+    def calls_host(self) -> bool:
+        return any(isinstance(stmt, HostCall) for stmt in walk_stmt(self.body))
 
     def _reads(self) -> Iterable[Buffer]:
         return (buffer for buffer in captures(self.body)[0] if buffer not in self.outputs)

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tensorsmith.errors import UnsupportedError
 from tensorsmith.ir.bounds import span_of
-from tensorsmith.ir.build import all_of, as_index, select
+from tensorsmith.ir.build import all_of, as_index, select, zero
 from tensorsmith.ir.expr import Axis, Expr, Load, Reduce, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
-from tensorsmith.ir.sizes import larger, normal
+from tensorsmith.ir.sizes import larger, normal, round_up
 from tensorsmith.ir.traverse import ExprMap, free_variables, rewriter, substitute, substituter
-from tensorsmith.lang.define import new_axis
+from tensorsmith.lang.define import compute_op, new_axis
+from tensorsmith.lang.safety import Protector
 from tensorsmith.lang.tensor import ComputeOp, Tensor
 
 
@@ -69,6 +70,22 @@ def rectangular(body: Sequence[Expr], axes: Sequence[Axis]) -> tuple[Expr, ...]:
         for source, identity in zip(first.sources, first.reducer.identities, strict=True)
     )
     return _siblings(body, sources, widened)
+
+
+def padded(op: ComputeOp, axis: Axis, multiple: int) -> ComputeOp:
+    """`op` with `axis` rounded up. The added elements are zero unless they are safe to compute."""
+    axes = tuple(
+        new_axis(a.name, round_up(a.extent, multiple if a is axis else 1)) for a in op.axis
+    )
+    moved = dict[Var, Expr](zip(op.axis, axes, strict=True))
+    body = rebind(op.body, moved)
+    first, inside = body[0], moved[axis] < axis.extent
+    steps = first.sources if isinstance(first, Reduce) else body
+    protect = Protector(Simplifier())
+    if any(protect(step) is not step for step in steps):
+        steps = tuple(select(inside, step, zero(step.dtype)) for step in steps)
+    body = _siblings(body, steps, first.axes) if isinstance(first, Reduce) else steps
+    return compute_op(f"{op.name}.padded", axes, body)
 
 
 def _siblings(

@@ -10,7 +10,8 @@ from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import ZERO, Axis, Expr, Var
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.traverse import substitute
-from tensorsmith.lang.stage import Fuse, Split, Stage
+from tensorsmith.lang.relations import Fuse, Split
+from tensorsmith.lang.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Domain:
     def undecided(self) -> Iterator[Split]:
         """The splits whose inner axis can still be fitted to its tile."""
         for split in self.splits:
-            if split.inner not in self.extents and not self.started(split.inner):
+            if split.peel and split.inner not in self.extents and not self.started(split.inner):
                 yield split
 
     def with_extent(self, axis: Axis, extent: Expr) -> Domain:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from tensorsmith.errors import ScheduleError, originating_in
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import all_of, as_index, logical_not, minimum
 from tensorsmith.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Const, Expr, Load, Select, Var
@@ -21,8 +22,10 @@ from tensorsmith.lang.lowering.domain import Domain
 from tensorsmith.lang.lowering.placement import Placement
 from tensorsmith.lang.lowering.regions import Demand, Region, domain_over, whole
 from tensorsmith.lang.lowering.storage import Storage, storage_for
-from tensorsmith.lang.stage import Split, Stage
+from tensorsmith.lang.relations import Split
+from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import LoopOp, Tensor
+from tensorsmith.lang.tensorize import Tensorization
 
 _CACHE_LINE = 64
 _MOST_TILE_SIZES = 8
@@ -54,12 +57,20 @@ _Inside = Callable[[Domain, _Scope], Stmt]
 
 def build_nest(placement: Placement, simplify: Simplifier) -> Stmt:
     regions = {stage: whole(stage.op.outputs[0]) for stage in placement.at_root}
-    return _Nest(placement).produce(regions, _Scope(simplify), lambda _: NOTHING)
+    nest = _Nest(placement)
+    body = nest.produce(regions, _Scope(simplify), lambda _: NOTHING)
+    for stage, reason in nest.mismatches.items():
+        if reason is not None:
+            with originating_in(stage.schedule.transcript.origin(stage, "tensorize")):
+                raise ScheduleError(f"cannot tensorize {stage.op.name}: {reason}")
+    return body
 
 
 class _Nest:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
+        # For each tensorized stage, why its first tile did not match. None once any tile has.
+        self.mismatches: dict[Stage, str | None] = {}
 
     def produce(
         self, regions: Mapping[Stage, Region], scope: _Scope, then: Callable[[_Scope], Stmt]
@@ -88,7 +99,8 @@ class _Nest:
         domain = domain_over(stage, region, scope.simplify)
         if op.reduction is None:
             return self._loops(stage.leaves, domain, scope, self._store)
-        reducing = [at for at, axis in enumerate(stage.leaves) if axis.is_reduction]
+        called = stage.tensorization and stage.tensorization.first
+        reducing = [at for at, a in enumerate(stage.leaves) if a.is_reduction or a is called]
         start = min(reducing, default=len(stage.leaves))
         outside, inside = stage.leaves[:start], stage.leaves[start:]
 
@@ -111,8 +123,17 @@ class _Nest:
         """Open the loops `axes` around `innermost`. With `hosting`, producers run inside them."""
         if not axes:
             return innermost(domain, scope)
-        axis = axes[0]
-        kind = domain.stage.kinds.get(axis, "serial")
+        axis, stage = axes[0], domain.stage
+        thread = stage.threads.get(axis)
+        kind = "parallel" if thread and thread.is_block else stage.kinds.get(axis, "serial")
+        tensorized = stage.tensorization
+        if hosting and tensorized and tensorized.first is axis:
+            try:
+                call = self._call(tensorized, axes, domain, scope)
+                self.mismatches[stage] = None
+                return call
+            except ScheduleError as error:
+                self.mismatches.setdefault(stage, error.cause)
 
         def deeper(domain: Domain, scope: _Scope) -> Stmt:
             def rest(scope: _Scope) -> Stmt:
@@ -129,14 +150,15 @@ class _Nest:
             if isinstance(extent, Const) and extent.value <= 1:
                 return iteration(ZERO, domain, scope) if extent is ONE else NOTHING
             var = Var(axis.name, start=ZERO, stop=extent)
-            return For(var, extent, iteration(var, domain, scope.assuming(extent > 0)), kind)
+            body = iteration(var, domain, scope.assuming(extent > 0))
+            return For(var, extent, body, kind, thread.tag if thread else None)
 
-        if kind == "serial" and self._last_step_differs(axis, domain):
+        if kind == "serial" and not thread and self._last_step_differs(axis, domain):
             last = domain.extent(axis) - 1
             final = _branch(last >= 0, scope, lambda s: iteration(last, domain, s))
             return block(loop(last, domain), final)
         split = next((s for s in domain.undecided() if s.outer is axis), None)
-        if split is None or kind == "parallel" or not _peels(split, domain, scope):
+        if split is None or kind == "parallel" or thread or not _peels(split, domain, scope):
             return loop(domain.extent(axis), domain)
         extent, factor = domain.extent(split.whole), domain.factor(split)
 
@@ -152,9 +174,9 @@ class _Nest:
         """Whether a reduction tests something that holds in all steps of `axis` but the last, as
         that of `rfactor` does. With that step set apart, the others need no test."""
         op = self._placement.compute(domain.stage)
-        if op.reduction is None or axis not in set(op.reduce_axis):
+        if axis not in set(op.reduce_axis):
             return False
-        source = op.reduction.sources[0]
+        source = op.step
         if not isinstance(source, Select) or axis not in source.condition.variables:
             return False
         sooner = Simplifier().assuming(axis + 1 < axis.first + axis.extent)
@@ -183,6 +205,24 @@ class _Nest:
         ]
         regions = {producer: limits[producer] for producer in here}
         return block(*fetches, self.produce(regions, replace(scope, limits=limits), rest))
+
+    def _call(
+        self, tensorized: Tensorization, loops: Sequence[Axis], domain: Domain, scope: _Scope
+    ) -> Stmt:
+        """The call that replaces `loops` in this tile. Refuses a tile that differs."""
+        op, simplify = self._placement.compute(domain.stage), scope.simplify
+        for loop, step in tensorized.steps(loops).items():
+            found, wanted = simplify.size(domain.extent(loop)), simplify.interval(step)[1] + 1
+            domain, guards = domain.at(loop, step)
+            if not simplify.proves(all_of(found == wanted, *guards)):
+                raise ScheduleError(
+                    f"the loop {loop.name} has {found} steps, and the intrinsic {wanted}"
+                )
+        value = substitute(op.step, domain.positions())
+        store = scope.locate(_assign(self._elements(domain)[0], value))
+        assert isinstance(store, Store)
+        element = Load(store.buffer, store.indices)
+        return tensorized.call(tensorized.windows(element, store.value, op.reducer, simplify))
 
     def _elements(self, domain: Domain) -> list[Load]:
         op = domain.stage.op

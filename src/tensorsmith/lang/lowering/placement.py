@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorsmith.errors import InternalError, ScheduleError
+from tensorsmith.errors import InternalError, ScheduleError, originating_in
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Axis, Reduce
 from tensorsmith.ir.simplify import Simplifier
@@ -39,8 +39,13 @@ class Placement:
                 else:
                     self.ops[stage] = op
         for stage in self.ops:
-            self._check_site(stage)
-            self._check_prefetches(stage)
+            if stage.site:
+                with originating_in(schedule.transcript.origin(stage, "compute_at")):
+                    self._check_readers(stage, *stage.site)
+                    _check_threads(stage)
+            if stage.prefetches:
+                with originating_in(schedule.transcript.origin(stage, "prefetch")):
+                    self._check_prefetches(stage)
 
     def compute(self, stage: Stage) -> ComputeOp:
         op = self.ops[stage]
@@ -81,10 +86,7 @@ class Placement:
                     "it is computed later, inside that loop"
                 )
 
-    def _check_site(self, stage: Stage) -> None:
-        if stage.site is None:
-            return
-        host, axis = stage.site
+    def _check_readers(self, stage: Stage, host: Stage, axis: Axis) -> None:
         inside = {host, *self.within(host, axis)}
         for reader, op in self.ops.items():
             if reader not in inside and any(t in op.input_tensors for t in stage.op.outputs):
@@ -92,4 +94,24 @@ class Placement:
                     f"{stage.op.name} is computed in the loop {axis.name} of {host.op.name}, but "
                     f"{op.name} runs outside that loop and would read data that is not written",
                     hint=f"compute {op.name} at that loop too, or {stage.op.name} further out",
+                )
+
+
+def _check_threads(stage: Stage) -> None:
+    """A stage inside another one's loops is part of its GPU kernel, and has the same threads."""
+    host = stage
+    while host.site:
+        host = host.site[0]
+        around = {thread.tag: thread for thread in host.threads.values()}
+        for loop, thread in stage.threads.items():
+            if thread.is_block and around:
+                raise ScheduleError(
+                    f"{stage.op.name} is computed inside a block of {host.op.name}, so its loop "
+                    f"{loop.name} cannot be bound to {thread.tag}"
+                )
+            if thread.tag in around and not thread.is_virtual and stage.scope == "local":
+                raise ScheduleError(
+                    f"each thread has its own {stage.op.name}, so its loop {loop.name} cannot be "
+                    f"bound to {thread.tag}",
+                    hint='give it the scope "shared"',
                 )

@@ -27,10 +27,11 @@ class Storage:
 
 
 def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifier) -> Storage:
-    """Room for `region` of `tensor`, of a constant size wherever the region's size has a bound."""
+    """Room for `region` of `tensor`, which for a tile is constant if its size has a bound."""
     places = {axis: at for at, axis in enumerate(getattr(stage.op, "axis", ()))}
     order = tuple(places[axis] for axis in stage.storage_order) or tuple(range(tensor.ndim))
-    shape = [_capacity(region[at].extent, simplify) for at in order]
+    extents = [region[at].extent for at in order]
+    shape = [_capacity(n, simplify) if stage.site else simplify.size(n) for n in extents]
     for at, axis in reversed(list(enumerate(stage.storage_order[:-1]))):
         if axis in stage.alignments:
             shape[at + 1] = _padded(

@@ -1,0 +1,82 @@
+"""Random legal schedules of random expressions, against NumPy."""
+
+from random import Random
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from random_kernels import random_case
+
+import tensorsmith as ts
+from tensorsmith import te
+from tensorsmith.errors import ScheduleError
+from tensorsmith.lang.interpret import interpret
+from tensorsmith.lang.lowering.lower import specialise
+
+# The interpreter is slow, and a schedule may compute an element many times over.
+LARGEST_INTERPRETED = 60
+
+
+def lowered(case, name="main"):
+    """None if the primitives, each legal alone, do not fit together."""
+    try:
+        return ts.lower(case.schedule, [case.input, case.output], name)
+    except ScheduleError:
+        return None
+
+
+def check_interpreted(seed):
+    random = Random(seed)
+    case = random_case(random)
+    kernel = lowered(case)
+    assume(kernel)
+    vectors = specialise(kernel, vector_bytes=16)
+    for data, sizes, expected in case.examples(random):
+        if max(data.size, expected.size) <= LARGEST_INTERPRETED:
+            result = np.full(expected.shape, -77, "int32")
+            interpret(vectors.body, {case.input: data, case.output: result, **sizes})
+            np.testing.assert_array_equal(result, expected, err_msg=str(case.schedule))
+
+
+@settings(max_examples=60)
+@given(seed=st.integers(0, 2**32))
+def test_vector_code_in_the_interpreter(seed):
+    check_interpreted(seed)
+
+
+@pytest.mark.slow
+@settings(max_examples=500)
+@given(seed=st.integers(2**32, 2**33))
+def test_more_vector_code_in_the_interpreter(seed):
+    check_interpreted(seed)
+
+
+@pytest.mark.parametrize(
+    ("seed", "debug"),
+    [(0, False), (1, True), *(pytest.param(n, False, marks=pytest.mark.slow) for n in range(2, 8))],
+)
+def test_compiled(seed, debug):
+    random = Random(seed)
+    cases = {f"case{number}": random_case(random) for number in range(16)}
+    functions = [f for name, case in cases.items() if (f := lowered(case, name))]
+    module = ts.build(functions, debug=debug)
+    for function in functions:
+        case = cases[function.name]
+        for data, _, expected in case.examples(random, 6):
+            result = np.full(expected.shape, -77, "int32")
+            module[function.name](data, result)
+            np.testing.assert_array_equal(result, expected, err_msg=str(case.schedule))
+
+
+@settings(max_examples=30)
+@given(seed=st.integers(0, 2**32))
+def test_a_schedule_prints_as_the_python_that_rebuilds_it(seed):
+    case = random_case(Random(seed))
+    kernel = lowered(case)
+    assume(kernel)
+    scope = {"te": te}
+    exec(str(case.schedule), scope)
+    rebuilt = scope["schedule"](case.output)
+    assert str(rebuilt) == str(case.schedule)
+    assert str(ts.lower(rebuilt, [case.input, case.output])) == str(kernel)
