@@ -299,9 +299,9 @@ def _tile(split: Split, size: Expr, domain: Domain, scope: _Scope, inside: _Insi
     """Go on with a tile of `size` steps. A short one that is to be unrolled gets code for each
     size that it can have, so that its accumulators stay in registers."""
     size = scope.simplify(size)
-    low, high = scope.simplify.interval(size)
+    high = scope.simplify.interval(size)[1]
     unrolled = domain.stage.kinds.get(split.inner) == "unrolled" and not split.inner.is_reduction
-    if low == high or high > _MOST_TILE_SIZES or not unrolled:
+    if isinstance(size, Const) or high > _MOST_TILE_SIZES or not unrolled:
         return inside(domain.with_extent(split.inner, size), scope)
     chain: Stmt = NOTHING
     for steps in map(as_index, range(1, int(high) + 1)):
