@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
+
+# For the key of each kernel or convolution, the options that replace its defaults.
+Tuning: TypeAlias = Mapping[str, Mapping[str, int]]
 
 
 @dataclass(frozen=True)
@@ -21,3 +25,14 @@ class Choices:
         options = tuple(dict.fromkeys([default, *others]))
         self.offered.setdefault(name, options)
         return self.given[name] if self.given.get(name) in options else default
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """The choices of a whole model. Afterwards `asked` holds those of every key that came up."""
+
+    given: Tuning = field(default_factory=dict)
+    asked: dict[str, Choices] = field(default_factory=dict, repr=False)
+
+    def about(self, key: str) -> Choices:
+        return self.asked.setdefault(key, Choices(self.given.get(key, {})))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from tensorsmith.choices import Decisions
 from tensorsmith.errors import originating_in
 from tensorsmith.graph.fusion import Group
 from tensorsmith.graph.layout import Layouts
@@ -12,34 +15,55 @@ from tensorsmith.ir.names import Names
 from tensorsmith.ir.program import Kernel
 from tensorsmith.lang.lowering.lower import lower
 from tensorsmith.lang.printer import format_tensors
-from tensorsmith.schedules.auto import auto_schedule
+from tensorsmith.lang.tensor import Tensor
+from tensorsmith.schedules.auto import schedule_for
+from tensorsmith.schedules.machine import Machine
 from tensorsmith.target import Target
 
 
+@dataclass(frozen=True, eq=False)
+class Scheduled:
+    """A kernel, the tensors that define it, and the groups that it serves, in order."""
+
+    key: str
+    kernel: Kernel
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    groups: list[Group] = field(default_factory=list)
+
+
 class KernelTable:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, decisions: Decisions | None = None) -> None:
         self._target = target
-        self._kernels: dict[bytes, Kernel] = {}
+        self._decisions = decisions or Decisions()
         self._names = Names()
         self._sizes = Names()
+        self.scheduled: dict[str, Scheduled] = {}
         self.definitions: dict[str, str] = {}
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return tuple(self._kernels.values())
+        return tuple(entry.kernel for entry in self.scheduled.values())
 
     def kernel_for(self, group: Group, layouts: Layouts) -> Kernel:
         """A kernel that takes the group's inputs, then its outputs, then sizes."""
         inputs, outputs = group.define(layouts)
         text = format_tensors([*inputs, *outputs], _KernelNames(self._sizes))
-        key = hashlib.sha256(text.encode()).digest()
-        if key not in self._kernels:
+        key = kernel_key(text)
+        if key not in self.scheduled:
             name = self._names.fresh("_".join(node.operator.name for node in group.nodes[:4]))
+            machine = Machine(self._target.processor, self._decisions.about(key))
             with originating_in((group.anchor or group.nodes[-1]).origin):
-                schedule = auto_schedule(outputs, self._target)
-                self._kernels[key] = lower(schedule, [*inputs, *outputs], name)
+                kernel = lower(schedule_for(outputs, machine), [*inputs, *outputs], name)
+            self.scheduled[key] = Scheduled(key, kernel, inputs, outputs)
             self.definitions[name] = text
-        return self._kernels[key]
+        self.scheduled[key].groups.append(group)
+        return self.scheduled[key].kernel
+
+
+def kernel_key(definition: str) -> str:
+    """What a kernel is known by, in a table and in a tuning log."""
+    return hashlib.sha256(definition.encode()).hexdigest()[:32]
 
 
 class _KernelNames(Names):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorsmith import ops
+from tensorsmith.choices import Decisions
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32
-from tensorsmith.ir.sizes import estimate, static_shape
+from tensorsmith.ir.sizes import estimate, format_shape, static_shape
 from tensorsmith.ops.convolution import add_bias
 from tensorsmith.ops.packed import depthwise_conv, pack_panels, packed_conv, packed_matmul
 from tensorsmith.ops.precision import working_dtype
@@ -28,6 +29,7 @@ class Blocking:
 
     panel_bytes: int
     winograd: bool = True
+    decisions: Decisions = field(default_factory=Decisions)
 
     def pack(self, weight: Value, groups: int = 1) -> Value:
         width = self.panel_bytes // working_dtype(weight.dtype).size
@@ -60,13 +62,25 @@ def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> A
     }
     fits = groups == 1 and steps == {1} and static_shape(weight.shape[2:]) == (3, 3)
     allowed = blocking.winograd and x.dtype is FLOAT32 and weight.data is not None
-    if fits and allowed and (tile := _winograd_tile(weight, node.outputs[0])):
+    if fits and allowed and (tile := _chosen_tile(node, weight, blocking)):
         panels = blocking.pack(transform_filters(weight, filter_transform(tile)))
         return winograd_conv(x, panels, filters, geometry["pads"], tile)
     filters_last = ops.transpose(weight, (*range(2, x.ndim), 1, 0))
     if groups > 1 and static_shape(weight.shape[:2]) == (groups, 1):
         return depthwise_conv(x, filters_last, **geometry)
     return packed_conv(x, blocking.pack(filters_last, groups), filters, **geometry)
+
+
+def algorithm_key(node: Node) -> str:
+    """Names a convolution to the tuner, and is the same for the operator that replaces it."""
+    return f"{format_shape(node.inputs[0].shape)} to {format_shape(node.outputs[0].shape)}"
+
+
+def _chosen_tile(node: Node, weight: Value, blocking: Blocking) -> int:
+    """The side of a Winograd tile, or 0 for the direct convolution."""
+    default = _winograd_tile(weight, node.outputs[0]) or 0
+    choices = blocking.decisions.about(algorithm_key(node))
+    return choices.pick("winograd tile", default, (0, *TILE_SIZES))
 
 
 def _winograd_tile(weight: Value, result: Value) -> int | None:

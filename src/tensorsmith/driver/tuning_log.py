@@ -1,0 +1,147 @@
+"""The tuning log: JSON Lines that only ever grow. docs/tuning.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+import platform
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorsmith.choices import Tuning
+from tensorsmith.errors import ArgumentTypeError, FileError, accessing
+from tensorsmith.files import StrPath, open_file
+from tensorsmith.target import Target
+
+VERSION = 1
+_START = b'{"tensorsmith_tuning": '
+
+_log = logging.getLogger("tensorsmith")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where entries are measured. `machine` is the processor's model, or a remote device's name."""
+
+    target: str
+    machine: str
+    remote: bool = False
+
+    @staticmethod
+    def of(target: Target, remote: str | None = None) -> Origin:
+        name = f"{target.triple} {target.processor.name}"
+        return Origin(name, remote or processor_model(), remote is not None)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate: its time as a `ratio` to the default's, or the `error` that ruled it out."""
+
+    key: str
+    choices: Mapping[str, int]
+    threads: int
+    ratio: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Choices that took a whole model from `before` to `after` seconds."""
+
+    tuning: Tuning
+    before: float
+    after: float
+
+
+def processor_model() -> str:
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if models := re.findall(r"^(?:model name|CPU part|uarch)\s*: (.*)$", text, re.MULTILINE):
+            return ", ".join(sorted(set(models)))
+    return platform.processor() or platform.machine()
+
+
+def read_tuning(path: StrPath | None, target: Target) -> Tuning:
+    """The confirmed choices in a log that serve `target`."""
+    if path is None:
+        return {}
+    here = Origin.of(target)
+
+    def fits(origin: Origin) -> bool:
+        # A remote device cannot compile for itself, so its target has to stand for it.
+        return origin == here or (origin.remote and origin.target == here.target)
+
+    return kept(read_log(path, fits))
+
+
+def kept(entries: list[Trial | Gain]) -> dict[str, Mapping[str, int]]:
+    gains = [entry for entry in entries if isinstance(entry, Gain)]
+    return {key: choices for gain in gains for key, choices in gain.tuning.items()}
+
+
+def read_log(path: StrPath, fits: Callable[[Origin], bool]) -> list[Trial | Gain]:
+    """The entries whose origin `fits`. Each reason for skipping others gets one warning."""
+    entries: list[Trial | Gain] = []
+    skipped: defaultdict[str, list[int]] = defaultdict(list)
+    for number, line in _lines(path):
+        try:
+            fields = json.loads(line)
+            if fields["tensorsmith_tuning"] != VERSION:
+                skipped[f"not in version {VERSION} of the format"].append(number)
+                continue
+            origin, entry = Origin(**fields["origin"]), _entry(fields)
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+            skipped["damaged"].append(number)
+            continue
+        if fits(origin):
+            entries.append(entry)
+        else:
+            skipped[f"from another machine ({origin.machine!r}, {origin.target!r})"].append(number)
+    for reason, (first, *others) in skipped.items():
+        more = f" and {len(others)} more" if others else ""
+        _log.warning("warning: %s: skipping line %d%s: %s", path, first, more, reason)
+    return entries
+
+
+def append(path: StrPath, origin: Origin, entry: Trial | Gain | None) -> None:
+    """Add a line in one write, and wait until it is on disk. None only makes sure of the file."""
+    with accessing(path, "write"), open(path, "a+b", buffering=0) as file:
+        if entry is None:
+            return
+        kind = "trial" if isinstance(entry, Trial) else "gain"
+        fields = {"tensorsmith_tuning": VERSION, "origin": asdict(origin), kind: asdict(entry)}
+        # A writer that was killed may have left half a line.
+        is_torn = file.tell() > 0 and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write(b"\n" * is_torn + json.dumps(fields).encode() + b"\n")
+        os.fsync(file.fileno())
+
+
+def _lines(path: StrPath) -> Iterator[tuple[int, bytes]]:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"a tuning log is given by its path, got {type(path).__name__}")
+    with open_file(path) as file:
+        text = file.read()
+    if b'"tensorsmith_tuning"' not in text and not _START.startswith(text.strip()):
+        raise FileError(f"{path} is not a tuning log", hint="`tensorsmith tune` writes one")
+    return ((at, line) for at, line in enumerate(text.split(b"\n"), start=1) if line.strip())
+
+
+def _entry(fields: dict[str, Any]) -> Trial | Gain:
+    entry: Trial | Gain
+    if "trial" in fields:
+        entry = Trial(**fields["trial"])
+        choices, numbers = [entry.choices], [] if entry.ratio is None else [entry.ratio]
+    else:
+        entry = Gain(**fields["gain"])
+        choices, numbers = list(entry.tuning.values()), [entry.before, entry.after]
+    are_options = all(isinstance(option, int) for one in choices for option in one.values())
+    if not are_options or not all(0 < number < math.inf for number in numbers):
+        raise ValueError("a value is out of place")
+    return entry
