@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from tensorsmith._version import __version__
 from tensorsmith.errors import Error
+from tensorsmith.runtime.executor import GraphExecutor
 from tensorsmith.runtime.module import Function, Module, load_module
+from tensorsmith.runtime.params import load_param_dict, save_param_dict
 from tensorsmith.runtime.registry import get_global_func, register_global_func
 from tensorsmith.runtime.tensor import Device, Tensor, cpu, empty, from_dlpack, tensor
 from tensorsmith.target import Target
@@ -23,6 +25,7 @@ __all__ = [
     "Error",
     "Function",
     "Graph",
+    "GraphExecutor",
     "Module",
     "Target",
     "Tensor",
@@ -34,9 +37,11 @@ __all__ = [
     "from_dlpack",
     "get_global_func",
     "load_module",
+    "load_param_dict",
     "lower",
     "ops",
     "register_global_func",
+    "save_param_dict",
     "te",
     "tensor",
 ]

@@ -80,6 +80,8 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
         needs = str(_needs_outputs(entry)).lower()
         lines.append(f"  {{{quote(entry.name)}, ts_entry{number}, {table}, {needs}}},")
     features = "".join(f"{quote(name)}, " for name in description["target"]["features"])
+    weight_bytes, layout = description["weight_bytes"], description["source"].get("layout")
+    weights = "0" if layout and weight_bytes else "ts_weights"
     return "\n".join(
         [
             *lines,
@@ -88,7 +90,7 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
             "extern const char ts_record[], ts_weights[];",
             "const TSProgram ts_program = {",
             f"  ts_functions, {len(program.entries)}, ts_features, ts_record + {HEADER.size},",
-            f"  ts_weights, {program.weights.nbytes if program.weights else 0},",
+            f"  {weights}, {weight_bytes}, {quote(layout) if layout else 0},",
             "};",
         ]
     )
@@ -97,7 +99,10 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
 def _exports(program: Program, description: dict[str, Any]) -> str:
     """The tvm-ffi symbols. `main` is the first function, unless one has that name."""
     numbers = {"main": 0} | {entry.name: at for at, entry in enumerate(program.entries)}
-    bodies = {"tensorsmith_describe": "ts_ffi_string(ts_program.description, result)"}
+    bodies = {
+        "tensorsmith_describe": "ts_ffi_string(ts_program.description, result)",
+        "tensorsmith_load_params": "ts_ffi_load_params(arguments, count)",
+    }
     for name, number in numbers.items():
         bodies[name] = f"ts_ffi_call({number}, arguments, count)"
         metadata = quote(json.dumps(description["functions"][number]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache
 from typing import Any
 
@@ -40,11 +40,14 @@ class DataType(ctypes.Structure):
     _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
 
 
+class Device(ctypes.Structure):
+    _fields_ = (("type", c_int32), ("index", c_int32))
+
+
 class Tensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
-        ("device_type", c_int32),
-        ("device_index", c_int32),
+        ("device", Device),
         ("ndim", c_int32),
         ("dtype", DataType),
         ("shape", POINTER(c_int64)),
@@ -54,7 +57,7 @@ class Tensor(ctypes.Structure):
 
 
 class Bytes(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("size", ctypes.c_size_t))
+    _fields_ = (("data", c_char_p), ("size", c_size_t))
 
 
 class Payload(ctypes.Union):
@@ -112,6 +115,18 @@ class Library(ctypes.Structure):
         ("call", CFUNCTYPE(*_CALL, POINTER(Allocator))),
         ("output_shapes", CFUNCTYPE(*_CALL, POINTER(c_int64))),
         ("time", CFUNCTYPE(*_CALL, c_int64, POINTER(ctypes.c_double))),
+        ("load_params", CFUNCTYPE(c_int32, c_void_p, c_char_p, c_size_t)),
+        (
+            "create_executor",
+            CFUNCTYPE(c_int32, c_void_p, c_char_p, c_size_t, Device, POINTER(c_void_p)),
+        ),
+        ("destroy_executor", CFUNCTYPE(None, c_void_p)),
+        ("executor_method", CFUNCTYPE(c_char_p, c_int32)),
+        ("executor_parameter", CFUNCTYPE(c_void_p, c_void_p, c_int32)),
+        (
+            "executor_call",
+            CFUNCTYPE(c_int32, c_void_p, c_char_p, POINTER(Value), c_int32, POINTER(Value)),
+        ),
         ("extension", CFUNCTYPE(c_void_p, c_char_p)),
     )
 

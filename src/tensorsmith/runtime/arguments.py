@@ -13,16 +13,22 @@ from tensorsmith.runtime import abi
 from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.dlpack import Capsule
+from tensorsmith.runtime.tensor import as_array
 
 
 class Arguments:
     """`values` for a call, and the objects that they point into."""
 
-    def __init__(
-        self, given: Sequence[Any], parameters: Sequence[Parameter], is_output: Sequence[bool]
-    ) -> None:
-        self.values = (abi.Value * len(given))()
+    def __init__(self, count: int) -> None:
+        self.values = (abi.Value * count)()
         self._alive: list[Any] = []
+
+    @classmethod
+    def typed(
+        cls, given: Sequence[Any], parameters: Sequence[Parameter], is_output: Sequence[bool]
+    ) -> Arguments:
+        """For a compiled function, whose parameters say what each value must be."""
+        self = cls(len(given))
         for value, item, parameter, out in zip(
             self.values, given, parameters, is_output, strict=True
         ):
@@ -33,6 +39,32 @@ class Arguments:
             else:
                 value.tag = abi.TAG_TENSOR
                 value.payload.pointer = self._tensor(item, parameter, is_output=out)
+        return self
+
+    @classmethod
+    def packed(cls, given: Sequence[Any], *, writes_last: bool) -> Arguments:
+        """For a method of the graph executor: bytes, or a name or position and then a tensor."""
+        self = cls(len(given))
+        for position, (value, item) in enumerate(zip(self.values, given, strict=True)):
+            if isinstance(item, str):
+                text = ctypes.create_string_buffer(item.encode(errors="replace"))
+                value.tag, value.payload.pointer = abi.TAG_STRING, self._keep(text)
+            elif isinstance(item, bytes):
+                value.tag = abi.TAG_BYTES
+                value.payload.pointer = self._keep(abi.Bytes(item, len(item)))
+            elif position == 0 and isinstance(item, int | np.integer):
+                _set_scalar(value, item, Parameter("key", "int64", None))
+            else:
+                is_output = writes_last and position == len(given) - 1
+                item = item if is_output else as_array(item)
+                parameter = Parameter(str(given[0]), "numbers", ())
+                value.tag = abi.TAG_TENSOR
+                value.payload.pointer = self._tensor(item, parameter, is_output=is_output)
+        return self
+
+    def _keep(self, structure: Any) -> int:
+        self._alive.append(structure)
+        return ctypes.addressof(structure)
 
     def _tensor(self, item: Any, parameter: Parameter, *, is_output: bool) -> int:
         label = f"{'output' if is_output else 'input'} {parameter.name!r}"
@@ -53,11 +85,9 @@ class Arguments:
             item = item.astype(item.dtype.newbyteorder("="), order="C")
         sizes = ctypes.c_int64 * item.ndim
         strides = sizes(*(stride // item.itemsize for stride in item.strides))
-        tensor = abi.Tensor(
-            item.ctypes.data, abi.CPU, 0, item.ndim, dtype, sizes(*item.shape), strides
-        )
-        self._alive += item, tensor
-        return ctypes.addressof(tensor)
+        self._alive.append(item)
+        device, shape = abi.Device(abi.CPU), sizes(*item.shape)
+        return self._keep(abi.Tensor(item.ctypes.data, device, item.ndim, dtype, shape, strides))
 
     def _from_dlpack(self, item: Any, label: str, *, is_output: bool) -> int:
         capsule = Capsule.of(item, label)

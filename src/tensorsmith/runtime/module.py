@@ -20,6 +20,7 @@ from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.builtin import builtin
 from tensorsmith.runtime.description import Parameter, Signature, read_description, signatures
 from tensorsmith.runtime.loader import Instance
+from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.tensor import Device, Tensor, require_cpu
 from tensorsmith.runtime.timing import Plan, Timings
 
@@ -106,9 +107,10 @@ class Function:
             return results[output].ctypes.data
 
         if len(given) == len(signature.parameters):
-            arguments, allocator = Arguments(given, signature.parameters, signature.is_output), None
+            arguments = Arguments.typed(given, signature.parameters, signature.is_output)
+            allocator = None
         elif len(given) == len(self.inputs):
-            arguments = Arguments(given, self.inputs, [False] * len(given))
+            arguments = Arguments.typed(given, self.inputs, [False] * len(given))
             allocator = abi.Allocator(abi.Allocate(allocate))
         else:
             raise ArgumentTypeError(
@@ -127,7 +129,7 @@ class Function:
         if outputs := self._call(given):
             sides = (iter(given), iter(outputs))
             given = tuple(next(sides[is_output]) for is_output in signature.is_output)
-        arguments = Arguments(given, signature.parameters, signature.is_output)
+        arguments = Arguments.typed(given, signature.parameters, signature.is_output)
         call = (instance.handle, self._number, arguments.values, len(given))
 
         def seconds_for(number: int) -> float:
@@ -215,6 +217,12 @@ class Module:
         """
         require_cpu(device)
         return partial(self[name]._time, Plan(number, repeat, min_repeat_ms))
+
+    def load_params(self, params: Params) -> None:
+        """Give a library that was exported without weights its `.params` file: contents or path."""
+        instance, data = self._image.instance, contents(params)
+        if instance.library.load_params(instance.handle, data, len(data)):
+            raise instance.error()
 
     def export_library(self, path: StrPath) -> None:
         """Write the library to `path`. A file already there stays whole until the new one is."""

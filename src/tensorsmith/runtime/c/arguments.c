@@ -7,23 +7,22 @@ static const char* role(const TSParameter* parameter) {
   return parameter->is_output ? "output" : "input";
 }
 
-static int32_t wrong_shape(TSContext* context, const TSParameter* parameter, const TSTensor* tensor,
+static int32_t wrong_shape(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
                            const char* expected) {
-  return ts_raise(&context->error, "ShapeError", "%s '%s' has shape %s, expected %s",
+  return ts_raise(error, "ShapeError", "%s '%s' has shape %s, expected %s",
                   role(parameter), parameter->name, ts_shape_text(tensor->ndim, tensor->shape).text,
                   expected);
 }
 
-static int32_t bind_tensor(TSContext* context, const TSParameter* parameter, const TSValue* value,
-                           TSArgument* argument) {
-  TSError* error = &context->error;
-  if ((value->tag != TS_TAG_TENSOR && value->tag != TAG_TENSOR_OBJECT) || !value->as.pointer) {
-    return ts_raise(error, "TypeError", "%s '%s' must be a tensor of %s with shape %s",
-                    role(parameter), parameter->name, ts_dtype_text(parameter->dtype).text,
-                    parameter->shape_text);
+int64_t ts_dense_bytes(TSDataType dtype, int32_t ndim, const int64_t* shape) {
+  int64_t bytes = (dtype.bits * dtype.lanes + 7) / 8;
+  for (int32_t axis = 0; axis < ndim; ++axis) {
+    if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes)) return -1;
   }
-  const TSTensor* tensor =
-      (const void*)((char*)value->as.pointer + (value->tag == TS_TAG_TENSOR ? 0 : OBJECT_HEADER));
+  return bytes;
+}
+
+static int32_t check_tensor(TSError* error, const TSParameter* parameter, const TSTensor* tensor) {
   TSDataType dtype = tensor->dtype, wanted = parameter->dtype;
   if (dtype.code != wanted.code || dtype.bits != wanted.bits || dtype.lanes != wanted.lanes) {
     return ts_raise(error, "TypeError", "%s '%s' has dtype %s, expected %s", role(parameter),
@@ -33,22 +32,30 @@ static int32_t bind_tensor(TSContext* context, const TSParameter* parameter, con
     return ts_raise(error, "ValueError", "%s '%s' is on a device of DLPack type %d, expected the CPU",
                     role(parameter), parameter->name, tensor->device.type);
   }
-  if (parameter->is_output && value->flags & TS_READ_ONLY) {
-    return ts_raise(error, "ValueError", "output '%s' is read-only", parameter->name);
-  }
   if (tensor->ndim > 0 && !tensor->shape) {
     return ts_raise(error, "ValueError", "%s '%s' has no shape", role(parameter), parameter->name);
   }
   bool fits = tensor->ndim == parameter->ndim;
-  int64_t bytes = dtype.bits / 8;
   for (int32_t axis = 0; fits && axis < tensor->ndim; ++axis) {
-    int64_t size = tensor->shape[axis], fixed = parameter->shape[axis];
-    fits = (fixed < 0 ? size >= 0 : size == fixed) && !__builtin_mul_overflow(bytes, size, &bytes);
+    fits = parameter->shape[axis] < 0 || parameter->shape[axis] == tensor->shape[axis];
   }
-  if (!fits) return wrong_shape(context, parameter, tensor, parameter->shape_text);
-  argument->tensor = tensor;
-  argument->shape = tensor->shape;
-  return 0;
+  if (fits && ts_dense_bytes(dtype, tensor->ndim, tensor->shape) >= 0) return 0;
+  return wrong_shape(error, parameter, tensor, parameter->shape_text);
+}
+
+const TSTensor* ts_bind_tensor(TSError* error, const TSParameter* parameter, const TSValue* value) {
+  if ((value->tag != TS_TAG_TENSOR && value->tag != TAG_TENSOR_OBJECT) || !value->as.pointer) {
+    ts_raise(error, "TypeError", "%s '%s' must be a tensor of %s with shape %s", role(parameter),
+             parameter->name, ts_dtype_text(parameter->dtype).text, parameter->shape_text);
+    return NULL;
+  }
+  if (parameter->is_output && value->flags & TS_READ_ONLY) {
+    ts_raise(error, "ValueError", "output '%s' is read-only", parameter->name);
+    return NULL;
+  }
+  const TSTensor* tensor =
+      (const void*)((char*)value->as.pointer + (value->tag == TS_TAG_TENSOR ? 0 : OBJECT_HEADER));
+  return check_tensor(error, parameter, tensor) ? NULL : tensor;
 }
 
 static int32_t bind_scalar(TSContext* context, const TSParameter* parameter, const TSValue* value,
@@ -116,8 +123,11 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
       const TSDefault* fallback = &function->defaults[optional_seen - 1];
       argument->data = (char*)frame->weights + fallback->offset;
       argument->shape = fallback->shape;
+    } else if (parameter->ndim < 0) {
+      TS_TRY(bind_scalar(context, parameter, value, argument));
     } else {
-      TS_TRY((parameter->ndim < 0 ? bind_scalar : bind_tensor)(context, parameter, value, argument));
+      TS_TRY(!(argument->tensor = ts_bind_tensor(&context->error, parameter, value)));
+      argument->shape = argument->tensor->shape;
     }
   }
   return 0;
@@ -126,18 +136,16 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
 int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
   const TSParameter* parameter = &frame->function->parameters[index];
   TSArgument* argument = &frame->arguments[index];
-  int64_t bytes = parameter->dtype.bits / 8;
-  for (int32_t axis = 0; axis < parameter->ndim; ++axis) {
-    if (shape[axis] < 0 || __builtin_mul_overflow(bytes, shape[axis], &bytes)) {
-      return ts_raise(&context->error, "ShapeError",
-                      "these inputs would give output '%s' the impossible shape %s",
-                      parameter->name, ts_shape_text(parameter->ndim, shape).text);
-    }
+  int64_t bytes = ts_dense_bytes(parameter->dtype, parameter->ndim, shape);
+  if (bytes < 0) {
+    return ts_raise(&context->error, "ShapeError",
+                    "these inputs would give output '%s' the impossible shape %s", parameter->name,
+                    ts_shape_text(parameter->ndim, shape).text);
   }
   if (argument->tensor) {
     for (int32_t axis = 0; axis < parameter->ndim; ++axis) {
       if (argument->shape[axis] == shape[axis]) continue;
-      return wrong_shape(context, parameter, argument->tensor,
+      return wrong_shape(&context->error, parameter, argument->tensor,
                          ts_shape_text(parameter->ndim, shape).text);
     }
     return 0;

@@ -40,6 +40,19 @@ int32_t ts_fail(TSContext* context, const char* kind, const char* message, const
   return set_kind(&context->error, kind);
 }
 
+int32_t ts_add_origin(TSError* error, const char* what, const char* name) {
+  TSError inner = *error;
+  ts_raise(error, inner.kind, "%s '%s': %s", what, name, inner.message);
+  error->cause = inner.cause;
+  return -1;
+}
+
+TSText ts_bytes_text(TSBytes bytes) {
+  TSText out = {""};
+  memcpy(out.text, bytes.data, bytes.size < sizeof out.text ? bytes.size : sizeof out.text - 1);
+  return out;
+}
+
 TSText ts_dtype_text(TSDataType dtype) {
   static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
   TSText name = {"bool"};

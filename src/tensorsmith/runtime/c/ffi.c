@@ -46,6 +46,19 @@ typedef struct ErrorObject {
   TSBytes kind, message;
 } ErrorObject;
 
+int32_t ts_ffi_load_params(const TSValue* arguments, int32_t count) {
+  enum { TAG_BYTES_OBJECT = 66 };
+  int32_t tag = count == 1 ? arguments->tag : TS_TAG_NONE;
+  if (tag != TS_TAG_BYTES && tag != TAG_BYTES_OBJECT) {
+    ts_raise(ts_thread_error(), "TypeError", "expected the bytes of a .params file");
+    return raise_in_host();
+  }
+  void* pointer = arguments->as.pointer;
+  const TSBytes* bytes = tag == TS_TAG_BYTES ? pointer : &((StringObject*)pointer)->bytes;
+  TSInstance* instance = ts_default_instance();
+  return instance && !ts_load_params(instance, bytes->data, bytes->size) ? 0 : raise_in_host();
+}
+
 static void release_string(void* object, int flags) {
   enum { FREE_BLOCK = 2 };
   if (flags & FREE_BLOCK) free(object);

@@ -79,14 +79,16 @@ typedef struct TSProgram {
   int32_t count;
   const char* const* features; /* ends with null */
   const char* description;
-  const void* weights;
+  const void* weights; /* null if they come from a .params file */
   uint64_t weight_bytes;
+  const char* layout; /* the fingerprint that a .params file or a graph must have, or null */
 } TSProgram;
 
 extern const TSProgram ts_program;
 
 /* The bodies of the exported tvm-ffi symbols. */
 int32_t ts_ffi_call(int32_t function, const TSValue* arguments, int32_t count);
+int32_t ts_ffi_load_params(const TSValue* arguments, int32_t count);
 int32_t ts_ffi_string(const char* text, TSValue* result);
 
 #endif

@@ -52,13 +52,14 @@ static int32_t create(const TSOptions* given, TSInstance** result) {
 static void destroy(TSInstance* instance) {
   if (!instance) return;
   ts_stop_pool(instance);
+  ts_free_weights(instance);
   ts_free_workspaces(instance);
   free(instance);
 }
 
 static int32_t threads(const TSInstance* instance) { return instance->threads; }
 
-static int32_t find(const char* name) {
+int32_t ts_find(const char* name) {
   for (int32_t i = 0; i < ts_program.count; ++i) {
     if (!strcmp(function_name(i), name)) return i;
   }
@@ -69,6 +70,7 @@ static int32_t find(const char* name) {
 }
 
 static int32_t run(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
+  TS_TRY(ts_find_weights(context->workspace->instance, &frame->weights, &context->error));
   frame->arguments = ts_push(context, frame->function->count * (int64_t)sizeof(TSArgument));
   if (!frame->arguments) return -1;
   TS_TRY(ts_bind_arguments(context, frame, values, count));
@@ -90,7 +92,6 @@ static int32_t enter(TSInstance* instance, TSFrame frame, const TSValue* values,
   if (!instance) return ts_raise(ts_thread_error(), "ValueError", "the instance is null");
   TSWorkspace* workspace = ts_borrow_workspace(instance);
   if (!workspace) return ts_raise(ts_thread_error(), "MemoryError", "cannot allocate a workspace");
-  frame.weights = ts_program.weights;
   int32_t status = run(&workspace->contexts[0], &frame, values, count);
   if (status) *ts_thread_error() = workspace->contexts[0].error;
   ts_return_workspace(workspace);
@@ -170,13 +171,19 @@ TS_EXPORT const TSLibrary* tensorsmith_library(void) {
       .last_error = last_error,
       .function_name = function_name,
       .parameter = parameter,
-      .find = find,
+      .find = ts_find,
       .create = create,
       .destroy = destroy,
       .threads = threads,
       .call = ts_call,
       .output_shapes = output_shapes,
       .time = time_calls,
+      .load_params = ts_load_params,
+      .create_executor = ts_create_executor,
+      .destroy_executor = ts_destroy_executor,
+      .executor_method = ts_executor_method,
+      .executor_parameter = ts_executor_parameter,
+      .executor_call = ts_executor_call,
       .extension = extension,
   };
   return &library;

@@ -71,8 +71,24 @@ static char* copy(const TSTensor* tensor, int32_t axis, char* strided, char* den
     }
     return dense;
   }
-  memcpy(to_dense ? dense : strided, to_dense ? strided : dense, (size_t)bytes);
+  memmove(to_dense ? dense : strided, to_dense ? strided : dense, (size_t)bytes);
   return dense + bytes;
+}
+
+static int32_t check_memory(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
+                            bool dense) {
+  if (!tensor->data) return ts_raise(error, "ValueError", "'%s' has no data", parameter->name);
+  if (dense || !parameter->is_output || !may_repeat_elements(tensor)) return 0;
+  return ts_raise(error, "ValueError", "output '%s' is a view whose elements share memory",
+                  parameter->name);
+}
+
+int32_t ts_copy_tensor(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
+                       void* dense) {
+  if (!dense_bytes(tensor)) return 0;
+  TS_TRY(check_memory(error, parameter, tensor, is_dense(tensor)));
+  copy(tensor, 0, first_element(tensor), dense, !parameter->is_output);
+  return 0;
 }
 
 static int32_t stage(TSContext* context, TSArgument* argument) {
@@ -91,14 +107,8 @@ int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
     if (!tensor) continue;
     arguments[i].data = first_element(tensor);
     if (!dense_bytes(tensor)) continue;
-    if (!tensor->data) {
-      return ts_raise(&context->error, "ValueError", "'%s' has no data", parameters[i].name);
-    }
     bool dense = is_dense(tensor);
-    if (parameters[i].is_output && !dense && may_repeat_elements(tensor)) {
-      return ts_raise(&context->error, "ValueError",
-                      "output '%s' is a view whose elements share memory", parameters[i].name);
-    }
+    TS_TRY(check_memory(&context->error, &parameters[i], tensor, dense));
     bool aligned = ((uintptr_t)arguments[i].data & (uintptr_t)(element_bytes(tensor) - 1)) == 0;
     if (!aligned || !dense) TS_TRY(stage(context, &arguments[i]));
   }

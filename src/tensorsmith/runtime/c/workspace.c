@@ -9,7 +9,7 @@
 
 TSWorkspace* ts_borrow_workspace(TSInstance* instance) {
   for (TSWorkspace* idle = atomic_load(&instance->workspaces); idle; idle = idle->next) {
-    if (!atomic_exchange_explicit(&idle->borrowed, true, memory_order_acquire)) return idle;
+    if (!atomic_exchange(&idle->borrowed, true)) return idle;
   }
   size_t bytes = sizeof(TSWorkspace) + (size_t)instance->threads * sizeof(TSContext);
   TSWorkspace* fresh = ts_allocate_aligned(bytes);

@@ -115,6 +115,10 @@ typedef struct TSOptions {
 /* Threads and working memory. Both are taken at first use and kept until `destroy`. */
 typedef struct TSInstance TSInstance;
 
+/* A graph of the library's functions, with memory for all its tensors. One thread at a time may
+ * use it. */
+typedef struct TSExecutor TSExecutor;
+
 typedef struct TSLibrary {
   uint32_t abi_version;
   uint32_t size; /* sizeof(TSLibrary) when the library was compiled */
@@ -154,6 +158,26 @@ typedef struct TSLibrary {
   /* Calls the function `number` times with every parameter, and gives the time of all the calls. */
   int32_t (*time)(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                   int64_t number, double* seconds);
+
+  /* Copies in the contents of a .params file, for a library exported without its weights. Calls
+   * that are running keep the weights that they started with. */
+  int32_t (*load_params)(TSInstance* instance, const void* data, size_t size);
+
+  /* Reads a graph in TVM's JSON form. Destroy the executor before `instance`. */
+  int32_t (*create_executor)(TSInstance* instance, const char* json, size_t size, TSDevice device,
+                             TSExecutor** executor);
+  void (*destroy_executor)(TSExecutor* executor);
+
+  /* The names of an executor's methods, such as "set_input", and then null. */
+  const char* (*executor_method)(int32_t method);
+
+  /* The graph's placeholders, its outputs, and then null. Those that "load_params" has filled are
+   * optional. */
+  const TSParameter* (*executor_parameter)(const TSExecutor* executor, int32_t position);
+
+  /* `result` may be null. A tensor or a string in it lasts until the executor's next call. */
+  int32_t (*executor_call)(TSExecutor* executor, const char* method, const TSValue* arguments,
+                           int32_t count, TSValue* result);
 
   /* An interface that is no part of this one, or null if the library has none of that name. */
   const void* (*extension)(const char* name);
