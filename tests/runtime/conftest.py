@@ -1,4 +1,5 @@
 import pytest
+from runtime.samples import small_network
 
 import tensorsmith as ts
 from tensorsmith import te
@@ -21,3 +22,19 @@ def arithmetic_path(arithmetic, tmp_path_factory):
     path = tmp_path_factory.mktemp("arithmetic") / "arithmetic.so"
     arithmetic.export_library(path)
     return path
+
+
+@pytest.fixture(scope="session")
+def network():
+    return ts.compile(small_network())
+
+
+@pytest.fixture(scope="session")
+def three_files(network, tmp_path_factory):
+    """A folder with model.so, and with graph.so, graph.json and graph.params."""
+    folder = tmp_path_factory.mktemp("three_files")
+    network.export_library(folder / "model.so")
+    network.export_library(
+        folder / "graph.so", params=folder / "graph.params", graph=folder / "graph.json"
+    )
+    return folder

@@ -6,11 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsmith.codegen.c_function import FunctionPrinter, kernel_symbol
+from tensorsmith.codegen.c_function import FunctionPrinter, data_type, kernel_symbol
 from tensorsmith.codegen.c_support import Support, quote
 from tensorsmith.ir.buffer import Buffer
-from tensorsmith.ir.dtype import DType
-from tensorsmith.ir.expr import Call, Const, Var
+from tensorsmith.ir.expr import Call, Const, Dim, Var
 from tensorsmith.ir.intrinsics import ARGUMENT_SIZE
 from tensorsmith.ir.program import Entry, Kernel, Program
 from tensorsmith.ir.sizes import format_shape
@@ -45,17 +44,30 @@ def host_unit(program: Program, description: dict[str, Any], *, with_kernels: bo
     return _unit(support, [*parts, _tables(program, description), _exports(program, description)])
 
 
-def _data_type(dtype: DType) -> str:
-    return f"{{TS_{dtype.stored.kind.upper()}, {dtype.bits}, 1}}"
+def _sizes(shape: Sequence[Dim]) -> str:
+    sizes = ", ".join(str(size) if isinstance(size, int) else "-1" for size in shape)
+    return f"(const int64_t[]){{{sizes or 0}}}"
+
+
+def _flag(condition: bool) -> str:
+    return "true" if condition else "false"
 
 
 def _parameter(parameter: Buffer | Var, entry: Entry) -> str:
-    head = f"{quote(parameter.name)}, {_data_type(parameter.dtype)}"
+    head = f"{quote(parameter.name)}, {data_type(parameter.dtype)}"
     if isinstance(parameter, Var):
-        return f'{{{head}, -1, 0, "", false}}'
-    sizes = ", ".join(str(size) if isinstance(size, int) else "-1" for size in parameter.shape)
-    shape = f"(const int64_t[]){{{sizes or 0}}}, {quote(format_shape(parameter.shape))}"
-    return f"{{{head}, {parameter.ndim}, {shape}, {str(parameter in entry.outputs).lower()}}}"
+        return f'{{{head}, -1, 0, "", false, false}}'
+    shape = f"{parameter.ndim}, {_sizes(parameter.shape)}, {quote(format_shape(parameter.shape))}"
+    flags = f"{_flag(parameter in entry.outputs)}, {_flag(parameter in entry.defaults)}"
+    return f"{{{head}, {shape}, {flags}}}"
+
+
+def _defaults(entry: Entry) -> str:
+    optional = [p for p in entry.parameters if isinstance(p, Buffer) and p in entry.defaults]
+    items = [
+        f"{{{offset}, {_sizes(shape)}}}" for offset, shape in (entry.defaults[p] for p in optional)
+    ]
+    return f"(const TSDefault[]){{{', '.join(items)}}}" if items else "0"
 
 
 def _needs_outputs(entry: Entry) -> bool:
@@ -77,8 +89,8 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
     lines.append("static const TSFunction ts_functions[] = {")
     for number, entry in enumerate(program.entries):
         table = f"ts_parameters{number}, {len(entry.parameters)}"
-        needs = str(_needs_outputs(entry)).lower()
-        lines.append(f"  {{{quote(entry.name)}, ts_entry{number}, {table}, {needs}}},")
+        rest = f"{_flag(_needs_outputs(entry))}, {_defaults(entry)}"
+        lines.append(f"  {{{quote(entry.name)}, ts_entry{number}, {table}, {rest}}},")
     features = "".join(f"{quote(name)}, " for name in description["target"]["features"])
     weight_bytes, layout = description["weight_bytes"], description["source"].get("layout")
     weights = "0" if layout and weight_bytes else "ts_weights"

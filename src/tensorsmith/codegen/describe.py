@@ -11,7 +11,7 @@ from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Dim, Var
 from tensorsmith.ir.program import Entry, Program
 from tensorsmith.ir.sizes import normal
-from tensorsmith.ir.stmt import Allocate, For, Invoke, Stmt
+from tensorsmith.ir.stmt import Allocate, For, Invoke, Reserve, Stmt
 from tensorsmith.ir.traverse import bodies
 from tensorsmith.target import Target
 
@@ -36,7 +36,11 @@ def _function(entry: Entry, program: Program) -> dict[str, Any]:
     shared, private = _workspace(entry, program)
     return {
         "name": entry.name,
-        "inputs": [_parameter(p, at) for at, p in numbered if p not in outputs],
+        "inputs": [
+            _parameter(p, at) | ({"optional": True} if p in entry.defaults else {})
+            for at, p in numbered
+            if p not in outputs
+        ],
         "outputs": [_parameter(p, at) for at, p in numbered if p in outputs],
         "workspace_bytes": shared,
         "workspace_bytes_per_thread": private,
@@ -66,6 +70,8 @@ def _workspace(entry: Entry, program: Program) -> tuple[int | None, int | None]:
             case Allocate(buffer) if not on_stack(buffer):
                 uses[in_task].setdefault(depth, []).append(normal(buffer.nbytes))
                 depth += 1
+            case Reserve():
+                return None, None
             case For(kind="parallel") if not in_task:
                 in_task, depth = True, 0
             case Invoke(name) if name in kernels and (name, depth) not in visited:

@@ -8,7 +8,8 @@ JSON, and the weights. The files of one export carry the same fingerprint of the
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,13 +19,14 @@ from numpy.typing import NDArray
 from tensorsmith.codegen.cache import content_key
 from tensorsmith.codegen.link import Weights
 from tensorsmith.errors import ArgumentError, UnsupportedError
+from tensorsmith.files import StrPath, replacing
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Const
 from tensorsmith.ir.names import Names
 from tensorsmith.ir.program import Entry, Kernel, Program
 from tensorsmith.ir.stmt import Allocate, Block, Invoke, Output, Stmt, View
 from tensorsmith.runtime.abi import numpy_dtype
-from tensorsmith.runtime.params import LAYOUT_RECORD
+from tensorsmith.runtime.params import LAYOUT_RECORD, write_params
 
 _GRAPH_VERSION = 1
 _FINGERPRINT_DIGITS = 32
@@ -37,7 +39,17 @@ class Split:
     program: Program
     layout: str
     params: dict[str, NDArray[Any]]
-    graph: str | None = None
+    graph: str = ""
+
+    def write(
+        self, params: StrPath, graph: StrPath | None, write_library: Callable[[], None]
+    ) -> None:
+        """No file is replaced until the others are ready."""
+        with ExitStack() as files:
+            write_params(files.enter_context(replacing(params)), self.params)
+            if graph is not None:
+                files.enter_context(replacing(graph)).write(self.graph.encode())
+            write_library()
 
 
 def split_weights(program: Program, weights: Weights) -> Split:
@@ -60,7 +72,8 @@ def split_graph(program: Program, weights: Weights) -> Split:
 
 def _fingerprint(program: Program, form: str) -> str:
     """The code says how it reads its weights, so models that differ only in values share this."""
-    return content_key(form, str(program))[:_FINGERPRINT_DIGITS]
+    defaults = [list(entry.defaults.values()) for entry in program.entries]
+    return content_key(form, str(program), repr(defaults))[:_FINGERPRINT_DIGITS]
 
 
 def _with_layout(params: dict[str, NDArray[Any]], layout: str) -> dict[str, NDArray[Any]]:
@@ -167,6 +180,8 @@ class _GraphBuilder:
             _static_shape(buffer)
             if buffer not in entry.outputs:
                 self._placeholder(buffer.name, buffer)
+            if buffer in entry.defaults:
+                self._weight(buffer.name, buffer, entry.defaults[buffer][0])
         kernels = {kernel.name: kernel for kernel in program.kernels}
         for stmt in _straight_line(entry.body):
             if isinstance(stmt, Invoke):

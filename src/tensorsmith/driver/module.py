@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,7 +15,9 @@ from tensorsmith.codegen.data import Data, Weights
 from tensorsmith.codegen.describe import describe
 from tensorsmith.codegen.link import link_library
 from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
+from tensorsmith.driver.export import split_graph, split_weights
 from tensorsmith.errors import ArgumentError, accessing
+from tensorsmith.files import StrPath
 from tensorsmith.ir.program import Program
 from tensorsmith.ir.verify import verify
 from tensorsmith.lang.lowering.lower import specialise
@@ -61,6 +64,31 @@ class CompiledModule(Module):
         if fmt == "vectors":
             return str(program)
         return host_unit(program, self._image.description, with_kernels=True)
+
+    def export_library(
+        self, path: StrPath, *, params: StrPath | None = None, graph: StrPath | None = None
+    ) -> None:
+        """Write the library to `path`. A file already there stays whole until the new one is.
+
+        With `params`, the weights go to that `.params` file instead. With `graph` too, a static
+        model becomes TVM's three files, for the graph executor.
+        """
+        if params is not None:
+            self._export_apart(path, params, graph)
+        elif graph is not None:
+            raise ArgumentError("a graph needs a file for its weights", hint="pass `params` too")
+        else:
+            super().export_library(path)
+
+    def _export_apart(self, path: StrPath, params: StrPath, graph: StrPath | None) -> None:
+        paths = [os.path.realpath(one) for one in (path, params, graph) if one is not None]
+        if len(set(paths)) < len(paths):
+            raise ArgumentError("the library, the weights and the graph each need their own file")
+        whole = self._lower(silent)
+        split = (split_weights if graph is None else split_graph)(whole.program, whole.weights)
+        bare = Lowered(split.program, source={**whole.source, "layout": split.layout})
+        module = make_module(lambda _: bare, self._target, silent)
+        split.write(params, graph, lambda: module.export_library(path))
 
 
 def make_module(

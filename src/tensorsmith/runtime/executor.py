@@ -80,7 +80,7 @@ class GraphExecutor:
         return int(self._call("get_num_outputs"))
 
     def get_input_info(self) -> dict[str, dict[str, Any]]:
-        """`"shape"` and `"dtype"`, each by name, of the inputs that `load_params` has not filled."""
+        """`"shape"` and `"dtype"`, each by name, of the inputs that are not weights."""
         return self._info("get_input_info")
 
     def get_output_info(self) -> dict[str, dict[str, Any]]:
