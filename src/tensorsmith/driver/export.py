@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsmith.codegen.cache import content_key
-from tensorsmith.codegen.link import Weights
+from tensorsmith.codegen.data import Weights
 from tensorsmith.errors import ArgumentError, UnsupportedError
 from tensorsmith.files import StrPath, replacing
 from tensorsmith.ir.buffer import Buffer

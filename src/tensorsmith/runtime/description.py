@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -86,25 +87,26 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
         start = data.find(MAGIC)
         if start < 0 and size >= needed:
             raise _foreign(label, data[:512], by_tvm=data.find(b"__tvm_") >= 0)
-        # `strip` shortens a library and leaves it whole, so its own header has the last word.
-        if size < needed or start + HEADER.size > size:
+        has_header = 0 <= start <= size - HEADER.size
+        _, version, length, recorded = HEADER.unpack_from(data, start) if has_header else [0] * 4
+        # `strip` shortens a library and leaves it whole. Its own headers then vouch for it.
+        is_whole = size >= needed and (size >= recorded or needed > start)
+        if not has_header or not is_whole:
             raise LibraryError(
-                f"{label} is cut short: it has {size:,} of {needed:,} bytes",
+                f"{label} is cut short: it has {size:,} of {max(needed, recorded):,} bytes",
                 hint="copy or compile it again",
             )
-        _, version, length, _ = HEADER.unpack_from(data, start)
         text = data[start + HEADER.size : start + HEADER.size + length]
     if version > FORMAT_VERSION:
         raise LibraryError(
             f"{label} has format version {version}, expected {FORMAT_VERSION} at most",
             hint="upgrade tensorsmith",
         )
-    try:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
         description: dict[str, Any] = json.loads(text)
-        signatures(description)
-    except (ValueError, KeyError, TypeError):
-        raise LibraryError(f"{label} is damaged: its description cannot be read") from None
-    return description
+        if signatures(description) and description["target"]["triple"]:
+            return description
+    raise LibraryError(f"{label} is damaged: its description cannot be read")
 
 
 def _foreign(label: StrPath, head: bytes, *, by_tvm: bool = False) -> LibraryError:

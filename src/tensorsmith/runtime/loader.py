@@ -31,6 +31,12 @@ class Instance:
         except (OSError, AttributeError) as error:
             raise LibraryError(f"cannot load {label}: {str(error).partition(': ')[2]}") from None
         entry.restype = ctypes.POINTER(abi.Library)
+        if (version := entry().contents.abi_version) != abi.ABI_VERSION:
+            _ctypes.dlclose(shared._handle)
+            raise LibraryError(
+                f"{label} has ABI version {version}, expected {abi.ABI_VERSION}",
+                hint="upgrade tensorsmith",
+            )
         self.library: abi.Library = entry().contents
         self.handle = ctypes.c_void_p()
         # At exit a daemon thread may be inside a call, and the system frees everything anyway.

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError, UnknownNameError
+from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnknownNameError
 from tensorsmith.files import StrPath, open_file, replacing
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
@@ -226,6 +226,11 @@ class Module:
 
     def export_library(self, path: StrPath) -> None:
         """Write the library to `path`. A file already there stays whole until the new one is."""
+        if os.path.splitext(path)[1] in (".a", ".c", ".lib", ".o", ".obj"):
+            raise ArgumentError(
+                f"a loaded module can be exported only as a shared library, not as {path}",
+                hint="export the module that `ts.compile` or `ts.build` returns",
+            )
         source = self._image.file.fileno()
         with replacing(path, mode=0o777) as file:
             while chunk := os.pread(source, 1 << 22, file.tell()):

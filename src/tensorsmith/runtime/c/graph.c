@@ -337,7 +337,7 @@ void ts_destroy_executor(TSExecutor* executor) {
   if (!executor) return;
   for (TSOwned *block = executor->owned, *next; block; block = next) {
     next = block->next;
-    free(block);
+    ts_free_aligned(block);
   }
   free(executor->document);
   free(executor->info);

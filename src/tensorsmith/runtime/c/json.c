@@ -18,11 +18,9 @@ static bool reject(Parser* parser, const char* expected) {
   return false;
 }
 
-static bool is_among(char c, const char* set) { return memchr(set, c, strlen(set)); }
+static bool is_among(char c, const char* set) { return c && strchr(set, c); }
 
-static void skip_all(Parser* parser, const char* set) {
-  while (is_among(*parser->at, set)) ++parser->at;
-}
+static void skip_all(Parser* parser, const char* set) { parser->at += strspn(parser->at, set); }
 
 static bool skip_word(Parser* parser, const char* word) {
   size_t length = 0;

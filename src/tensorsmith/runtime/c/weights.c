@@ -1,5 +1,4 @@
 /* Weights that come from a .params file, for a library that was exported without them. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "readers.h"
@@ -37,7 +36,7 @@ static void replace_weights(TSInstance* instance, TSWeights* fresh) {
     if (in_use) {
       retire(instance, old);
     } else {
-      free(old);
+      ts_free_aligned(old);
     }
   }
 }
