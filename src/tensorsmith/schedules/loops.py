@@ -103,3 +103,13 @@ def split_if_any(stage: Stage, loop: Axis | None, factor: int) -> tuple[list[Axi
         return [], []
     outer, inner = stage.split(loop, factor)
     return [outer], [inner]
+
+
+def in_registers(stage: Stage) -> None:
+    """The loops of a stage that computes so small a region that it can stay in registers."""
+    *small, lanes = stage.storage_order
+    stage.set_scope("local")
+    stage.reorder(*small, lanes)
+    for axis in small:
+        stage.unroll(axis)
+    stage.vectorize(lanes)

@@ -6,17 +6,26 @@ results are accumulated side by side. If it is reduced, each lane keeps a partia
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tensorsmith.ir.expr import Axis
+from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.dataflow import Dataflow, is_padding, is_unit
-from tensorsmith.schedules.elementwise import in_vectors, source_order
-from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any, unroll_reduction
+from tensorsmith.schedules.elementwise import source_order
+from tensorsmith.schedules.loops import (
+    distribute,
+    epilogue,
+    gather,
+    in_registers,
+    split_if_any,
+    unroll_reduction,
+)
 from tensorsmith.schedules.machine import Machine, volume
 
 _ACCUMULATORS = 4
-# A window's tile is this many positions by two vectors, which shares weights and overlapping inputs.
-_WINDOW_POSITIONS = 4
-_WINDOW_TASKS = 32
+_WINDOW_POSITIONS = 7
+_WIDEST_WINDOW = 7
 
 
 def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
@@ -29,67 +38,80 @@ def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[S
         return [stage]
     if not stage.op.axis:
         return [stage]
-    padded = [p for p in map(flow.producer, flow.op(stage).loads) if p and is_padding(flow.op(p))]
+    if (reach := _window_reach(flow, stage)) is not None:
+        return _schedule_window(flow, stage, machine, reach)
     total, store, parts = epilogue(flow, stage)
     *others, lanes = source_order(flow, total)
-    *loops, row = gather(store, [parts[axis] for axis in (*others, lanes)])
-    positions = [loop for loop in loops if loop is not None]
-    slides = bool(positions) and _slides(flow, total, others[-1])
-    vector = machine.lanes(total.op.outputs[0].dtype)
-    pieces, tile = split_if_any(store, row, vector * (2 if slides else _ACCUMULATORS))
-    neighbours: list[Axis] = []
-    if slides:
-        count = machine.choices.pick("window positions", _WINDOW_POSITIONS, (1, 2, 3, 5))
-        groups, neighbours = split_if_any(store, positions[-1], count)
-        store.reorder(*groups, *pieces, *neighbours, *tile)
-        store.unroll(*neighbours)
-        total.unroll(others[-1])
-    outer = store.leaves[: len(store.leaves) - len(neighbours) - len(tile)]
-    work = volume([*total.op.axis, *total.op.reduce_axis]) // 4
-    taken = [total, store]
-    if (
-        slides
-        and len(positions) > 1
-        and len(set(padded)) == 1
-        and _is_private(flow, padded[0], total)
-    ):
-        outer = _pad_by_bands(flow, padded[0], store, outer, positions[-2], work)
-        taken.append(padded[0])
-    else:
-        outer = distribute(store, outer, work)
-    if outer:
-        total.compute_at(store, outer[-1])
-    inner = others[len(others) - len(neighbours) :]
-    total.reorder(*others[: len(others) - len(inner)], *total.op.reduce_axis, *inner, lanes)
+    row = gather(store, [parts[axis] for axis in (*others, lanes)])[-1]
+    _, tile = split_if_any(store, row, _ACCUMULATORS * machine.lanes(total.op.outputs[0].dtype))
+    _host(store, total, tile)
+    total.reorder_storage(*others, lanes)
+    total.reorder(*others, *total.op.reduce_axis, lanes)
     total.vectorize(lanes)
     unroll_reduction(total, machine)
-    for axis in tile:
+    return [total, store]
+
+
+def _host(store: Stage, total: Stage, tile: list[Axis]) -> None:
+    """Compute `total` for each `tile`, which is the innermost loops of `store`."""
+    work = volume([*total.op.axis, *total.op.reduce_axis]) // 4
+    if outer := distribute(store, store.leaves[: len(store.leaves) - len(tile)], work):
+        total.compute_at(store, outer[-1])
+    for axis in tile[:-1]:
+        store.unroll(axis)
+    for axis in tile[-1:]:
         store.vectorize(axis)
+
+
+def _window_reach(flow: Dataflow, stage: Stage) -> Callable[[int], int] | None:
+    """If a small window slides along the axis next to the contiguous one, a function that gives
+    how many inputs some neighbouring positions span."""
+    *others, _ = source_order(flow, stage)
+    if not others or not stage.op.reduce_axis:
+        return None
+    tap = stage.op.reduce_axis[-1]
+    if not isinstance(tap.extent, int) or not 1 < tap.extent <= _WIDEST_WINDOW:
+        return None
+    for index in (index for load in flow.op(stage).loads for index in load.indices):
+        terms = Simplifier().polynomial(index).terms
+        if (stride := terms.get((others[-1],))) and (dilation := terms.get((tap,))):
+            extra = (tap.extent - 1) * abs(dilation) + 1
+            return lambda positions: (positions - 1) * abs(stride) + extra
+    return None
+
+
+def _schedule_window(
+    flow: Dataflow, stage: Stage, machine: Machine, reach: Callable[[int], int]
+) -> list[Stage]:
+    """One vector of channels for several neighbouring positions, which share taps and inputs."""
+    sources = {flow.producer(load) for load in flow.op(stage).loads}
+    total, store, parts = epilogue(flow, stage)
+    *others, position, lanes = source_order(flow, total)
+    *_, positions, channels = gather(store, [parts[axis] for axis in (*others, position, lanes)])
+    registers = machine.processor.registers - 1
+    fitting = [n for n in range(1, _WINDOW_POSITIONS + 1) if n == 1 or n + reach(n) <= registers]
+    count = min(fitting, key=lambda n: -(-volume([position]) // n) * (reach(n) + n + 4))
+    groups, neighbours = split_if_any(
+        store, positions, machine.choices.pick("window positions", count, fitting)
+    )
+    vectors, tile = split_if_any(store, channels, machine.lanes(total.op.outputs[0].dtype))
+    store.reorder(*groups, *vectors, *neighbours, *tile)
+    _host(store, total, [*neighbours, *tile])
+    *rows, tap = total.op.reduce_axis
+    total.reorder_storage(*others, position, lanes)
+    total.reorder(*others, *rows, tap, position, lanes)
+    for axis in (tap, position):
+        total.unroll(axis)
+    total.vectorize(lanes)
+    taken = [total, store]
+    for source in filter(None, sources):
+        private = source not in flow.scheduled and flow.sole_reader(source) is total
+        if private and is_padding(flow.op(source)) and total.site and reach(count) <= registers:
+            # The padded copy is of one row of the tile's inputs, and lives in registers.
+            source.compute_at(*((total, rows[-1]) if rows else total.site))
+            in_registers(source)
+            taken.append(source)
     return taken
-
-
-def _slides(flow: Dataflow, stage: Stage, axis: Axis) -> bool:
-    """Whether some index moves with both `axis` and a reduction axis, as a window's does."""
-    taps = set(stage.op.reduce_axis)
-    indices = (index for load in flow.op(stage).loads for index in load.indices)
-    return any(axis in i.variables and not taps.isdisjoint(i.variables) for i in indices)
-
-
-def _is_private(flow: Dataflow, stage: Stage, reader: Stage) -> bool:
-    return stage not in flow.scheduled and flow.sole_reader(stage) is reader
-
-
-def _pad_by_bands(
-    flow: Dataflow, padded: Stage, store: Stage, outer: list[Axis], rows: Axis, work: int
-) -> list[Axis]:
-    """Pad a band of rows at a time, which is still in the cache when the windows pass over it."""
-    at = [axis is rows for axis in outer].index(True)
-    height = min(max(volume(outer[: at + 1]) // _WINDOW_TASKS, 2), 8)
-    bands, band = store.split(rows, height)
-    tasks = distribute(store, [*outer[:at], bands], work)
-    padded.compute_at(store, tasks[-1])
-    in_vectors(flow, padded)
-    return [*tasks, band, *outer[at + 1 :]]
 
 
 def contiguous_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> Axis | None:

@@ -25,7 +25,8 @@ def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]
     axes = memory_order(flow, stage)
     rows = [axis for axis in axes if axis in shared or is_unit(axis)]
     within = [axis for axis in axes if axis not in set(rows)]
-    if not within or not any(member.op.reduce_axis for member in members):
+    statistics = [m for m in members if m.op.reduce_axis and volume(m.op.axis) < volume(axes)]
+    if not within or not statistics:
         return []
     work = volume(axes) * len(members) // 2
     if volume(rows) < _FEWEST_ROWS and volume(within) * 4 > machine.processor.l2_bytes:

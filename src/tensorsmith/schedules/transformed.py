@@ -13,7 +13,7 @@ from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.contraction import Contraction, accumulate_in_registers
 from tensorsmith.schedules.dataflow import Dataflow, digits
-from tensorsmith.schedules.loops import distribute, gather
+from tensorsmith.schedules.loops import distribute, gather, in_registers
 from tensorsmith.schedules.machine import CACHE_LINE, Machine, volume
 
 _LARGEST_BATCH = 64
@@ -85,7 +85,8 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     for axis in within:
         store.unroll(axis)
     store.vectorize(lane)
-    _in_registers(chain.half_gathered, store, vectors)
+    chain.half_gathered.compute_at(store, vectors)
+    in_registers(chain.half_gathered)
 
     tiles = _schedule_spread(chain, machine.lanes(dtype))
     if cached:
@@ -123,7 +124,8 @@ def _schedule_spread(chain: _Chain, lanes: int) -> Axis:
     # At a power-of-two stride, all the points of a tile would fall into a few sets of the cache.
     line = CACHE_LINE // spread.op.outputs[0].dtype.size
     spread.storage_align(points[-1], 2 * line, line)
-    _in_registers(chain.half_spread, spread, vectors)
+    chain.half_spread.compute_at(spread, vectors)
+    in_registers(chain.half_spread)
     return spread.leaves[0]
 
 
@@ -142,12 +144,3 @@ def _schedule_products(flow: Dataflow, chain: _Chain, machine: Machine, tiles: i
     total.compute_at(stage, site)
     accumulate_in_registers(total, Contraction.of(flow.op(total)) or product, machine)
     return total
-
-
-def _in_registers(stage: Stage, host: Stage, at: Axis) -> None:
-    stage.compute_at(host, at)
-    stage.set_scope("local")
-    *small, lanes = stage.op.axis
-    for axis in small:
-        stage.unroll(axis)
-    stage.vectorize(lanes)
