@@ -49,8 +49,13 @@ def _elf_stub(toolchain: Toolchain, soname: str, result: Path) -> None:
 
 def _link_pe(toolchain: Toolchain, objects: list[str], output: str) -> None:
     options = ["-dll", "-noentry", "-nodefaultlib", "-lldmingw", "-opt:ref", "-timestamp:0"]
-    stubs = _stubs(toolchain, _import_library)
+    stubs = import_libraries(toolchain)
     toolchain.run("lld-link", *options, "-noimplib", *objects, *stubs, f"-out:{output}")
+
+
+def import_libraries(toolchain: Toolchain) -> list[str]:
+    """What stands for the system's DLLs when linking for Windows."""
+    return _stubs(toolchain, _import_library)
 
 
 def _import_library(toolchain: Toolchain, dll: str, result: Path) -> None:

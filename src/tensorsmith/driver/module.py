@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,6 +13,7 @@ from tensorsmith.codegen.c_program import host_unit
 from tensorsmith.codegen.cache import Cache, content_key, scratch_folder
 from tensorsmith.codegen.data import Data, Weights
 from tensorsmith.codegen.describe import describe
+from tensorsmith.codegen.export import export, is_embeddable
 from tensorsmith.codegen.link import link_library
 from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
 from tensorsmith.driver.export import split_graph, split_weights
@@ -70,6 +71,9 @@ class CompiledModule(Module):
     ) -> None:
         """Write the library to `path`. A file already there stays whole until the new one is.
 
+        The suffix `.a` or `.lib` makes it a static library, `.o` an object file, and `.c` source
+        with its weights beside it, each with a header. Any other gives the shared library.
+
         With `params`, the weights go to that `.params` file instead. With `graph` too, a static
         model becomes TVM's three files, for the graph executor.
         """
@@ -77,6 +81,8 @@ class CompiledModule(Module):
             self._export_apart(path, params, graph)
         elif graph is not None:
             raise ArgumentError("a graph needs a file for its weights", hint="pass `params` too")
+        elif is_embeddable(Path(path)):
+            self._export_embeddable(Path(path))
         else:
             super().export_library(path)
 
@@ -89,6 +95,13 @@ class CompiledModule(Module):
         bare = Lowered(split.program, source={**whole.source, "layout": split.layout})
         module = make_module(lambda _: bare, self._target, silent)
         split.write(params, graph, lambda: module.export_library(path))
+
+    def _export_embeddable(self, path: Path) -> None:
+        lowered = self._lower(silent)
+        program = _specialised(lowered.program, self._target, silent)
+        data = Data(self._image.description, lowered.weights)
+        with accessing("the build folder", "write to"), scratch_folder() as folder:
+            export(program, data, Toolchain(self._target, folder), path)
 
 
 def make_module(
@@ -121,7 +134,7 @@ def _specialised(program: Program, target: Target, progress: Progress) -> Progra
         progress("vectorizing", len(kernels), len(program.kernels))
     for entry in program.entries:
         verify(entry, (program.weights,))
-    return Program(program.entries, tuple(kernels), program.weights)
+    return replace(program, kernels=tuple(kernels))
 
 
 @cache

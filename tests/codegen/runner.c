@@ -1,0 +1,93 @@
+/* Runs a library on three threads. Its parameters are raw tensors in the files 0, 1 and so on.
+ *
+ * The library is the file "library.bin", or else LINKED lists the functions of those linked in.
+ */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+#if defined(_WIN32)
+#include <windows.h>
+#elif !defined(LINKED)
+#include <dlfcn.h>
+#endif
+
+#include "tensorsmith.h"
+
+enum { MOST_PARAMETERS = 100 };
+
+static void transfer(int number, TSTensor* tensor, size_t bytes, bool writes) {
+  char name[3] = {(char)('0' + number / 10), (char)('0' + number % 10)};
+  FILE* file = fopen(name + (number < 10), writes ? "wb" : "rb");
+  size_t done = writes ? fwrite(tensor->data, 1, bytes, file) : fread(tensor->data, 1, bytes, file);
+  if (fclose(file) || done != bytes) exit(3);
+}
+
+static void check(const TSLibrary* library, int32_t status) {
+  if (!status) return;
+  puts(library->last_error()->message);
+  exit(1);
+}
+
+/* Long enough for idle workers to go to sleep. */
+static void rest(void) {
+#if defined(_WIN32)
+  Sleep(20);
+#else
+  nanosleep(&(struct timespec){0, 20 * 1000 * 1000}, NULL);
+#endif
+}
+
+/* Gives the number of files that it used, from `first` on. */
+static int run(const TSLibrary* library, int first) {
+  static TSTensor tensors[MOST_PARAMETERS];
+  static TSValue values[MOST_PARAMETERS];
+  static size_t bytes[MOST_PARAMETERS];
+  int count = 0;
+  for (const TSParameter* p; (p = library->parameter(0, count)); ++count) {
+    bytes[count] = p->dtype.bits / 8;
+    for (int axis = 0; axis < p->ndim; ++axis) bytes[count] *= (size_t)p->shape[axis];
+    tensors[count] = (TSTensor){malloc(bytes[count]), {TS_CPU, 0}, p->ndim, p->dtype, p->shape};
+    values[count] = (TSValue){.tag = TS_TAG_TENSOR, .as.pointer = &tensors[count]};
+    if (!p->is_output) transfer(first + count, &tensors[count], bytes[count], false);
+  }
+  TSInstance *instance, *automatic;
+  check(library, library->create(NULL, &automatic));
+  check(library, library->create(&(TSOptions){sizeof(TSOptions), 3}, &instance));
+  for (int repeat = 0; repeat < 2; ++repeat) {
+    check(library, library->call(instance, 0, values, count, NULL));
+    rest();
+  }
+  library->destroy(instance);
+  library->destroy(automatic);
+  for (int i = 0; i < count; ++i) {
+    if (library->parameter(0, i)->is_output) transfer(first + i, &tensors[i], bytes[i], true);
+  }
+  return count;
+}
+
+int main(void) {
+#if defined(LINKED)
+  TSLibraryFunction libraries[] = {LINKED};
+#elif defined(_WIN32)
+  HMODULE file = LoadLibraryA(".\\library.bin");
+  if (!file) return 2;
+  TSLibraryFunction libraries[] = {(TSLibraryFunction)GetProcAddress(file, "tensorsmith_library")};
+#else
+  void* file = dlopen("./library.bin", RTLD_NOW);
+  if (!file) return puts(dlerror()), 2;
+  TSLibraryFunction libraries[] = {(TSLibraryFunction)dlsym(file, "tensorsmith_library")};
+#endif
+  int used = 0;
+  for (size_t i = 0; i < sizeof libraries / sizeof *libraries; ++i) used += run(libraries[i](), used);
+  return 0;
+}
+
+#if defined(_WIN32)
+/* The program is linked without a C library's start-up code, whose constructors this would run. */
+void __main(void) {}
+void start(void) { exit(main()); }
+#endif
