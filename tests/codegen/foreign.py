@@ -12,15 +12,23 @@ from support import normal, tool
 import tensorsmith as ts
 from tensorsmith import ops
 from tensorsmith.codegen.cache import cache_folder
-from tensorsmith.codegen.linkers import import_libraries
+from tensorsmith.codegen.linkers import stubs
 from tensorsmith.codegen.toolchain import RUNTIME, Toolchain
 from tensorsmith.ir.dtype import as_dtype
 
 RUNNER = Path(__file__).with_name("runner.c")
 NODE_RUNNER = Path(__file__).parents[2] / "examples/wasm/run.mjs"
-_WINDOWS_IMPORTS = {
-    "kernel32.dll": "GetProcAddress LoadLibraryA Sleep",
-    "ucrtbase.dll": "exit fclose fopen fread fwrite malloc memcpy memset puts",
+_ISO_C = "exit fclose fopen fread fwrite malloc memcpy memset puts"
+_IMPORTS = {
+    "windows-gnu": {"kernel32.dll": "GetProcAddress LoadLibraryA Sleep", "ucrtbase.dll": _ISO_C},
+    "linux-gnu": {"libc.so.6": f"{_ISO_C} dlerror dlopen dlsym nanosleep"},
+    "linux-musl": {"libc.so": f"{_ISO_C} dlerror dlopen dlsym nanosleep"},
+}
+_LOADERS = {
+    "x86_64-linux-gnu": "/lib64/ld-linux-x86-64.so.2",
+    "x86_64-linux-musl": "/lib/ld-musl-x86_64.so.1",
+    "aarch64-linux-gnu": "/usr/aarch64-linux-gnu/lib/ld-linux-aarch64.so.1",
+    "riscv64-linux-gnu": "/usr/riscv64-linux-gnu/lib/ld-linux-riscv64-lp64d.so.1",
 }
 
 
@@ -68,33 +76,37 @@ def run_elsewhere(module, target, inputs, folder, emulated_cpu=None):
     return exchange(_command(target, folder, emulated_cpu), folder, [(module, inputs)])
 
 
+def run_with_gcc(module, inputs, folder):
+    module.export_library(folder / "model.c")
+    (folder / "main.c").write_text(program({"model": "model.h"}))
+    options = ["-O1", "-march=native", "-Werror", "-Wno-psabi", f"-I{RUNTIME / 'include'}"]
+    execute([tool("gcc"), *options, "main.c", "model.c", "-lm", "-pthread"], folder)
+    return exchange(["./a.out"], folder, [(module, inputs)])
+
+
+def program(headers):
+    """The source of a runner for the libraries that are linked in, given their names' headers."""
+    linked = ", ".join(f"{name}_library" for name in headers)
+    includes = "".join(f'#include "{path}"\n' for path in [*headers.values(), RUNNER])
+    return f"#define _GNU_SOURCE\n#define LINKED {linked}\n{includes}"
+
+
 def _command(target, folder, emulated_cpu):
     architecture, _, system = target.triple.partition("-")
     if system == "wasi":
         return [tool("node"), "--no-warnings", NODE_RUNNER, "library.bin"]
     toolchain = Toolchain(target, folder)
+    toolchain.system = replace(toolchain.system, imports=_IMPORTS[system])
+    inputs = [toolchain.baseline_object(RUNNER.read_text()).name, *stubs(toolchain)]
     if system == "windows-gnu":
-        wine = tool("wine")
-        toolchain.system = replace(toolchain.system, imports=_WINDOWS_IMPORTS)
-        inputs = [toolchain.baseline_object(RUNNER.read_text()).name, *import_libraries(toolchain)]
-        options = ["-entry:start", "-subsystem:console", "-nodefaultlib", "-lldmingw"]
+        options = ["-entry:_start", "-subsystem:console", "-nodefaultlib", "-lldmingw"]
         toolchain.run("lld-link", *options, *inputs, "-out:runner.exe")
-        return [wine, "runner.exe"]
-
-    def link(result):
-        options = ["-target", target.triple, "-O1", "-dynamic", f"-I{RUNTIME / 'include'}"]
-        toolchain.run("cc", *options, str(RUNNER), "-ldl", "-lpthread", "-o", result.name)
-
+        return [tool("wine"), "runner.exe"]
+    loader = Path(_LOADERS[target.triple])
+    if not loader.exists():
+        pytest.skip(f"{loader} is not installed")
+    toolchain.run("ld.lld", "-pie", f"--dynamic-linker={loader}", *inputs, "-o", "runner")
     if system == "linux-musl":
-        launcher = [_existing(f"/lib/ld-musl-{architecture}.so.1")]
-    else:
-        launcher = [tool(f"qemu-{architecture}"), *(["-cpu", emulated_cpu] if emulated_cpu else [])]
-        if target.triple != ts.Target("cpu").triple:
-            launcher += ["-L", Path(_existing(f"/usr/{target.triple}/lib/libc.so.6")).parents[1]]
-    runner = toolchain.cached(".exe", [RUNNER.read_text()], link)
-    runner.chmod(0o755)
-    return [*launcher, runner]
-
-
-def _existing(path):
-    return path if os.path.exists(path) else pytest.skip(f"{path} is not installed")
+        return ["./runner"]
+    cpu = ["-cpu", emulated_cpu] if emulated_cpu else []
+    return [tool(f"qemu-{architecture}"), *cpu, "-L", loader.parents[1], "runner"]

@@ -86,8 +86,11 @@ int main(void) {
   return 0;
 }
 
-#if defined(_WIN32)
-/* The program is linked without a C library's start-up code, whose constructors this would run. */
+#if !defined(LINKED)
+/* A C library's start-up code would take long to build for each target, so this does without. */
 void __main(void) {}
-void start(void) { exit(main()); }
+#if defined(__x86_64__)
+__attribute__((force_align_arg_pointer))
+#endif
+void _start(void) { exit(main()); }
 #endif

@@ -5,10 +5,12 @@ import itertools
 import ml_dtypes
 import numpy as np
 import pytest
+from codegen.foreign import run_elsewhere, run_with_gcc
 
 import tensorsmith as ts
 from tensorsmith import te
 from tensorsmith.ir import build
+from tensorsmith.ir.approximations import APPROXIMATIONS
 from tensorsmith.ir.dtype import as_dtype
 from tensorsmith.ir.expr import Load
 from tensorsmith.ir.intrinsics import INTRINSICS
@@ -62,7 +64,11 @@ def meaning(expr, inputs):
     return np.where(*operands) if len(operands) == 3 else apply(expr, operands)
 
 
-def evaluate(functions, arrays, vectorized, target):
+def run_here(module, inputs):
+    return module(*inputs)
+
+
+def evaluate(functions, arrays, vectorized, target, run=run_here):
     """The name of each function, what compiled code gives for it, and what it should give."""
     inputs = {
         name: np.resize(x, -(-len(x) // 64) * 64) for name, x in zip("ab", arrays, strict=False)
@@ -75,7 +81,7 @@ def evaluate(functions, arrays, vectorized, target):
     schedule = te.create_schedule([output.op for output in outputs])
     for output in outputs if vectorized else ():
         schedule[output].vectorize(schedule[output].split(output.op.axis[0], factor=32)[1])
-    results = ts.build(schedule, [*tensors, *outputs], target).run(inputs).values()
+    results = run(ts.build(schedule, [*tensors, *outputs], target), list(inputs.values()))
     expected = [meaning(output.op.body[0], inputs) for output in outputs]
     return zip(functions, results, expected, strict=True)
 
@@ -144,6 +150,27 @@ def test_operators_and_casts_are_exact(name, vectorized, target):
     functions = operators(name) | casts(name)
     for function, actual, expected in evaluate(functions, pairs(name), vectorized, target):
         assert_identical(actual, expected, function)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["int8", "float16", "float32"])
+@pytest.mark.parametrize("where", ["aarch64-linux-gnu", "riscv64-linux-gnu", "wasm32-wasi", "gcc"])
+def test_other_processors_and_compilers_agree(where, name, tmp_path):
+    target = ts.Target("cpu" if where == "gcc" else where)
+
+    def run(module, inputs):
+        if where == "gcc":
+            return run_with_gcc(module, inputs, tmp_path)
+        return run_elsewhere(module, target, inputs, tmp_path)
+
+    approximate = [*APPROXIMATIONS] if name == "float32" else []
+    functions = operators(name) | casts(name)
+    functions |= {f: lambda a, b, f=f: build.call(f, a) for f in approximate}
+    for function, actual, expected in evaluate(functions, pairs(name), True, target, run):
+        if function in approximate:
+            np.testing.assert_allclose(actual, expected, 4 * 2.0**-23, 2.0**-149, err_msg=function)
+        else:
+            assert_identical(actual, expected, function)
 
 
 @forms

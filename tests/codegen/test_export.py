@@ -3,9 +3,10 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
-from codegen.foreign import RUNNER, exchange, execute, small_cnn
+from codegen.foreign import exchange, execute, program, small_cnn
 from support import assert_close, normal, tool
 
 import tensorsmith as ts
@@ -21,10 +22,8 @@ def models():
 def link_and_compare(models, files, folder, *flags):
     for module, file in zip(models.values(), files, strict=True):
         module.export_library(folder / file)
-    linked = ", ".join(f"{name}_library" for name in models)
-    headers = "".join(f'#include "{file.rpartition(".")[0]}.h"\n' for file in files)
-    main = f'#define _GNU_SOURCE\n#define LINKED {linked}\n{headers}#include "{RUNNER}"\n'
-    (folder / "main.c").write_text(main)
+    headers = [Path(file).with_suffix(".h") for file in files]
+    (folder / "main.c").write_text(program(dict(zip(models, headers, strict=True))))
     options = ["-O1", f"-I{RUNTIME / 'include'}", "-Wl,--fatal-warnings", *flags]
     execute([tool("gcc"), *options, "main.c", *files, "-lm", "-pthread", "-o", "main"], folder)
     image = normal(1, 3, 32, 32)

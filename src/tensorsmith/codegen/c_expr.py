@@ -225,7 +225,12 @@ class ExprPrinter:
             sides.append((self(side, 1), self._out.lines))
             self._out, self._temporaries = outer, self._temporaries.parents
         if not any(before for _, before in sides):
-            text = f"{test} ? {sides[0][0]} : {sides[1][0]}"
+            then, otherwise = (text for text, _ in sides)
+            if select.dtype.lanes > 1:
+                # To gcc, a vector that was just loaded has another type: the unaligned one.
+                vector = self._support.type(select.dtype)
+                then, otherwise = f"({vector})({then})", f"({vector})({otherwise})"
+            text = f"{test} ? {then} : {otherwise}"
             # C would type a choice between two small literals as an int.
             return (f"(int64_t)({text})", _UNARY) if select.dtype is INDEX else (text, 0)
         result = self._names.fresh("t")

@@ -25,7 +25,9 @@ def link_shared(toolchain: Toolchain, objects: Sequence[Path]) -> Path:
     return library
 
 
-def _stubs(toolchain: Toolchain, make: Callable[[Toolchain, str, Path], None]) -> list[str]:
+def stubs(toolchain: Toolchain) -> list[str]:
+    """The files that stand for the system's libraries when lld links."""
+    make = _elf_stub if toolchain.system.format == "ELF" else _import_library
     return [
         toolchain.cached(".stub", [library], partial(make, toolchain, library)).name
         for library in toolchain.system.imports
@@ -36,8 +38,7 @@ def _link_elf(toolchain: Toolchain, objects: list[str], output: str) -> None:
     options = _ELF_OPTIONS.split()
     if toolchain.target.triple.endswith("android"):
         options += ["-z", f"max-page-size={_ANDROID_PAGE_BYTES}"]
-    stubs = _stubs(toolchain, _elf_stub)
-    toolchain.run("ld.lld", "-shared", *options, *objects, *stubs, "-o", output)
+    toolchain.run("ld.lld", "-shared", *options, *objects, *stubs(toolchain), "-o", output)
 
 
 def _elf_stub(toolchain: Toolchain, soname: str, result: Path) -> None:
@@ -49,13 +50,7 @@ def _elf_stub(toolchain: Toolchain, soname: str, result: Path) -> None:
 
 def _link_pe(toolchain: Toolchain, objects: list[str], output: str) -> None:
     options = ["-dll", "-noentry", "-nodefaultlib", "-lldmingw", "-opt:ref", "-timestamp:0"]
-    stubs = import_libraries(toolchain)
-    toolchain.run("lld-link", *options, "-noimplib", *objects, *stubs, f"-out:{output}")
-
-
-def import_libraries(toolchain: Toolchain) -> list[str]:
-    """What stands for the system's DLLs when linking for Windows."""
-    return _stubs(toolchain, _import_library)
+    toolchain.run("lld-link", *options, "-noimplib", *objects, *stubs(toolchain), f"-out:{output}")
 
 
 def _import_library(toolchain: Toolchain, dll: str, result: Path) -> None:
