@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence, Set
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +22,7 @@ from tensorsmith.graph.memory import ALIGNMENT, Slot, plan_memory
 from tensorsmith.graph.rewrite import all_graphs
 from tensorsmith.graph.symbols import NamedSize, roots
 from tensorsmith.ir.buffer import Buffer
-from tensorsmith.ir.build import as_index, cast, maximum
+from tensorsmith.ir.build import as_condition, as_index, cast, maximum
 from tensorsmith.ir.dtype import FLOAT64, UINT8
 from tensorsmith.ir.expr import ZERO, Dim, Expr, Var
 from tensorsmith.ir.program import Kernel
@@ -83,7 +83,7 @@ class Host:
         self.weights = WeightBlock([*used, *graph.defaults.values()])
         self.blocks = itertools.count()
         done = itertools.count(1)
-        self.advance = lambda: advance(next(done), len(groups))
+        self.advance: Callable[[], None] = lambda: advance(next(done), len(groups))
 
     @cached_property
     def copier(self) -> Kernel:
@@ -198,7 +198,7 @@ class Scope:
                 total = math.prod((cast(FLOAT64, as_index(n)) for n in shape), start=dtype.size)
                 message = f"a tensor of shape {format_shape(['{}'] * len(shape))} is too large"
                 details = tuple(map(as_index, shape))
-                self.add(Check(total < _MOST_BYTES, "ShapeError", message, details))
+                self.add(Check(as_condition(total < _MOST_BYTES), "ShapeError", message, details))
             elif math.prod(sizes) * dtype.size >= _MOST_BYTES:
                 raise ShapeError(f"a tensor of shape {format_shape(shape)} is too large")
 
@@ -208,15 +208,14 @@ class Scope:
         end: Dim = 0
         for slot in slots:
             offsets.append(as_index(end))
-            fixed = max((size for size in slot.sizes if isinstance(size, int)), default=0)
-            sizes = [size for size in slot.sizes if isinstance(size, Expr)]
-            end = end + reduce(self._larger, sizes, fixed)
+            largest: Dim = max((size for size in slot.sizes if isinstance(size, int)), default=0)
+            for size in slot.sizes:
+                if isinstance(size, Expr):
+                    largest = self._let("bytes", maximum(largest, size))
+            end = end + largest
             if isinstance(end, Expr):
                 end = self._let("offset", end)
         return offsets, end
-
-    def _larger(self, a: Dim, b: Expr) -> Dim:
-        return self._let("bytes", maximum(a, b))
 
     def _let(self, name: str, value: Expr) -> Var:
         self.add(let := Let(Var(name), value))

@@ -110,7 +110,7 @@ class Node:
 
 
 class Graph:
-    """A model, built by applying `ts.ops` to its inputs. NumPy arrays among operands are weights."""
+    """A model, built by applying `ts.ops` to its inputs. Arrays among operands are weights."""
 
     def __init__(self) -> None:
         self.inputs: list[Value] = []
@@ -177,7 +177,7 @@ class Graph:
         return self.apply(operator, operator.bind(*args, **kwargs))
 
     def apply(self, operator: Operator, arguments: dict[str, Any]) -> Any:
-        """Add a node, unless its results are known now. Calling an operator on a value comes here."""
+        """Add a node, unless its results are known now. Calls of operators come here."""
         origin = f"{operator.name} {self.label!r}" if self.label else operator.name
         with originating_in(origin):
             inputs = tuple(self._own(operand) for _, operand in operator.operands(arguments))
@@ -198,7 +198,7 @@ class Graph:
         return self.add(replace(node, arguments=arguments, inputs=tuple(inputs)))
 
     def add(self, node: Node, *, share: bool = True) -> tuple[Value, ...]:
-        """Append `node` and give its outputs or, with `share`, those of an equal node before it."""
+        """Append `node` and give its outputs or, with `share`, those of an equal one."""
         key = node.definition, node.inputs, node.subgraphs
         if share and key in self._applied:
             return self._applied[key]

@@ -86,7 +86,7 @@ def _aligned_bytes(shape: Shape, itemsize: int) -> Dim:
 
 
 def _take_slot(slots: list[Slot], free: list[int], size: Dim) -> int:
-    """The free slot that must grow least. Of equals, the last freed is the likeliest to be cached."""
+    """The free slot that must grow least. Of equals, the last freed is likeliest in cache."""
     if not free:
         free.append(len(slots))
         slots.append(Slot())

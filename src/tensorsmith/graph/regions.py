@@ -21,7 +21,7 @@ from tensorsmith.ir.traverse import free_variables
 from tensorsmith.lang.tensor import post_order
 from tensorsmith.ops.operator import Operator
 
-MOST_NESTING = 32
+MOST_NESTING = 24
 
 # Given the trip's region, its number and the carried values, a body gives the next carried values
 # and then those to stack, and the condition to go on, if there is one.
@@ -141,9 +141,9 @@ class Region:
         """The value of this graph that both sides give, if they give the same."""
         a, b = pair
         x, y = elements_of(a), elements_of(b)
-        if x is not None and y is not None and (a.dtype, a.shape) == (b.dtype, b.shape):
-            if all(p is q for p, q in zip(x, y, strict=True)):
-                return self.graph.from_elements(x, static_shape(a.shape) or (), a.dtype)
+        alike = x is not None and y is not None and (a.dtype, a.shape) == (b.dtype, b.shape)
+        if alike and all(p is q for p, q in zip(x or (), y or (), strict=True)):
+            return self.graph.from_elements(x or (), static_shape(a.shape) or (), a.dtype)
         for outer, inner in sides[0]._captured.items():
             if inner is a and sides[1]._captured.get(outer) is b:
                 return outer

@@ -17,7 +17,7 @@ from tensorsmith.graph.patterns import pattern
 from tensorsmith.graph.symbols import NamedSize, name_size, scalar_variable
 from tensorsmith.ir.build import as_condition, as_index, call, cast, maximum, minimum, select
 from tensorsmith.ir.dtype import FLOAT32, FLOAT64, INDEX, DType
-from tensorsmith.ir.expr import FALSE, TRUE, Const, Dim, Expr, Select
+from tensorsmith.ir.expr import FALSE, TRUE, Const, Dim, Expr, Select, Var
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import format_shape, same_size, static_shape
 from tensorsmith.ir.stmt import Check, fill
@@ -39,7 +39,7 @@ _LARGEST_UNNAMED = 40
 
 
 class Sizing:
-    """What an importer knows of the scalars of `graph`. A subgraph's starts from its `outer` one."""
+    """What is known of the scalars of `graph`. A subgraph's starts from its `outer` one."""
 
     def __init__(self, graph: Graph, outer: Sizing | None = None) -> None:
         self.graph = graph
@@ -102,6 +102,10 @@ class Sizing:
         self.assume(as_index(size) >= 0)
         self.require(step != 0, "the step of a slice cannot be 0")
         forward = self.decide(as_condition(step > 0))
+        if isinstance(step, Expr) or abs(step) >= _ENDLESS:
+            # A step beyond the size takes one element as well, and cannot overflow.
+            longest = maximum(size, 1)
+            step = self.simplify.size(minimum(maximum(step, -longest), longest))
         last = select(forward, size, size - 1)
         first = self._clamp(start, size, 0, last)
         end = self._clamp(stop, size, select(forward, 0, -1), last)
@@ -134,7 +138,7 @@ class Sizing:
         return result
 
     def require(self, condition: Expr | bool, message: str, *details: Dim) -> None:
-        """Refuse now if `condition` is provably false, else check it at run time unless it holds."""
+        """Refuse now if `condition` is provably false, else check it unless it is proved."""
         test = self.decide(as_condition(condition))
         if test is FALSE:
             raise ShapeError(fill(message, details))
@@ -218,7 +222,6 @@ def depends_on_signs(scalar: Scalar) -> bool:
         if isinstance(part, Select) and part.dtype is INDEX:
             if any(isinstance(side, Const) and side.value < 0 for side in part.children[1:]):
                 return True
-        elif not part.children and part.variables:
-            if part.dtype is not INDEX or simplify.interval(part)[0] < 0:
-                return True
+        elif isinstance(part, Var) and (part.dtype is not INDEX or simplify.interval(part)[0] < 0):
+            return True
     return False

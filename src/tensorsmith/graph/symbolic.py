@@ -234,10 +234,10 @@ class _Interpreter:
                 if op in ("/", "%") and a.dtype is INDEX:
                     quotient = self._truncated(a, b)
                     return quotient if op == "/" else a - quotient * b
-            case Compare(op), [a, b] if (x := whole_number(a)) is not None and (
-                y := whole_number(b)
-            ) is not None:
-                return Compare(op, x, y)
+            case Compare(op), [a, b]:
+                left, right = whole_number(a), whole_number(b)
+                if left is not None and right is not None:
+                    return Compare(op, left, right)
             case Call(_, "abs"), [x] if x.dtype is INDEX:
                 return select(x < 0, -x, x)
             case Call(dtype, "floor" | "ceil" as function), [x] if ratio := _ratio(x):

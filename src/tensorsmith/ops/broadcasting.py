@@ -9,7 +9,7 @@ from itertools import zip_longest
 from typing import Any
 
 from tensorsmith.errors import ShapeError
-from tensorsmith.ir.build import all_of, any_of, as_index, select
+from tensorsmith.ir.build import Operand, all_of, any_of, as_index, select
 from tensorsmith.ir.expr import Binary, Compare, Const, Dim, Expr, Select
 from tensorsmith.ir.polynomial import age
 from tensorsmith.ir.simplify import Simplifier, simplify
@@ -99,11 +99,11 @@ def broadcast_load(x: Tensor, indices: Sequence[Expr], full: Sequence[Dim]) -> E
     return select(all_of(*equal), x(*plain), x(*general))
 
 
-def elementwise(name: str, function: Callable[..., Any], *operands: Any) -> Tensor:
-    """`function` of the matching elements of `operands`. Those that are no tensors pass as they are."""
+def elementwise(name: str, function: Callable[..., Operand], *operands: Any) -> Tensor:
+    """`function` of the matching elements of `operands`. What is no tensor passes as it is."""
     shape = broadcast_shape(*(x.shape for x in operands if isinstance(x, Tensor)))
 
-    def element(*i: Expr) -> Any:
+    def element(*i: Expr) -> Operand:
         return function(
             *(broadcast_load(x, i, shape) if isinstance(x, Tensor) else x for x in operands)
         )

@@ -1,4 +1,4 @@
-"""Operators that read or write at indices which come from data. Negative ones count from the end."""
+"""Operators that read or write at indices from data. Negative ones count from the end."""
 
 from __future__ import annotations
 

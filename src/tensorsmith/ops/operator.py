@@ -143,7 +143,7 @@ def _frozen(item: Any) -> Hashable:
         return item.dtype.name, item.shape, item.tobytes()
     if isinstance(item, float | bool):
         # As keys, 1.0 and True would equal 1, and -0.0 would equal 0.0.
-        return type(item), repr(item)
+        return "number", repr(item)
     if is_dataclass(item) and not isinstance(item, Expr | type):
         return type(item), _frozen([getattr(item, field.name) for field in fields(item)])
     return item if isinstance(item, Hashable) else object()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tensorsmith.ir.build import all_of, as_index, select
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import simplify
+from tensorsmith.ir.sizes import same_size
 from tensorsmith.lang.define import compute
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.operator import operator, require
@@ -17,6 +18,9 @@ from tensorsmith.ops.validate import normal_axes, normal_axis, replaced
 def strided_slice(x: Tensor, axis: int, start: Dim, count: Dim, step: Dim = 1) -> Tensor:
     """Elements `start, start + step, ...` along `axis`. All `count` of them must exist."""
     axis = normal_axis(axis, x.ndim)
+    if same_size(x.shape[axis], 0):
+        require(count == 0, "cannot take {} elements of none", count)
+        count = 0
 
     def element(*indices: Expr) -> Expr:
         return x(*replaced(indices, axis, start + indices[axis] * step))

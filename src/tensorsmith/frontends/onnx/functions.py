@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import onnx
 
@@ -27,7 +28,8 @@ def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]
 
 
 @cache
-def find_schema(op_type: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+def find_schema(op_type: str, opset: int, domain: str = "") -> Any:
+    """An `onnx.defs.OpSchema`, whose type stub lacks what concerns functions, or None."""
     try:
         return onnx.defs.get_schema(op_type, min(opset, 1 << 16), domain)
     except (onnx.defs.SchemaError, TypeError):

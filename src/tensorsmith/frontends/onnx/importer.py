@@ -48,9 +48,9 @@ def import_onnx(
     model = Model(folder, {(f.domain, f.name, f.overload): f for f in proto.functions})
     opsets = opset_versions(proto.opset_import)
     _refuse_unsupported(proto.graph, model, opsets)
-    if opsets.get("", _OLDEST_OPSET if opsets else 1) < _OLDEST_OPSET:
+    if (opset := opsets.get("", _OLDEST_OPSET if opsets else 1)) < _OLDEST_OPSET:
         raise UnsupportedError(
-            f"the model uses opset {opsets.get('', 1)}, and the oldest supported is {_OLDEST_OPSET}",
+            f"the model uses opset {opset}, and the oldest supported is {_OLDEST_OPSET}",
             hint="convert it with onnx.version_converter",
         )
     scope, constants = Scope(proto.graph, opsets), constants or {}

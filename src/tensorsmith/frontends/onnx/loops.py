@@ -46,7 +46,7 @@ def _loop(node: Node, body: Body) -> Sequence[Item]:
 
 
 def _loop_inputs(node: Node, region: Region, counter: Dim) -> list[Value]:
-    """The number of the trip and the condition, which ONNX gives the ranks that the body declares."""
+    """The number of the trip and the condition, in the ranks that the body declares."""
     declared = [*node.attribute("body").input, None, None]
     shapes = [(1,) * len(x.type.tensor_type.shape.dim) if x else () for x in declared[:2]]
     make = region.graph.from_elements

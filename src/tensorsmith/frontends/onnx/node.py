@@ -87,7 +87,7 @@ class Node:
     def known(self, position: int) -> NDArray[Any] | None:
         """The contents of an optional input that must be known when compiling."""
         value = self.optional(position)
-        data = value and constant_value(value)
+        data = constant_value(value) if value else None
         if value is not None and data is None:
             cause = f"{self.proto.input[position]!r} must be known when compiling"
             raise ConstantNeededError(cause, tuple(self.region.model_inputs(value)))
@@ -142,7 +142,8 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Register a function that gives the value, or the values, of a node's outputs.
+    """Register a function that gives the value, or the values, of a node's outputs, or else an
+    ONNX function that computes them.
 
     An operator of another domain than the standard one is named `domain.Operator`.
     """

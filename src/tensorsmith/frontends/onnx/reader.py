@@ -28,7 +28,9 @@ def read_model(path: StrPath) -> onnx.ModelProto:
     model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
-    except DecodeError:
+    except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise UnsupportedError(f"{path} has subgraphs that are nested too deep") from None
         model.Clear()
     if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
         return model

@@ -40,6 +40,11 @@ class Scope:
         self.outer = outer
         self.prefix = prefix
         self.inputs, self.outputs = _names(body.input), _names(body.output)
+        self.declared_ranks = {
+            info.name: len(info.type.tensor_type.shape.dim)
+            for info in (body.output if isinstance(body, onnx.GraphProto) else ())
+            if info.type.tensor_type.HasField("shape")
+        }
         self.initializers = _initializers(body)
         self._defined = {*self.inputs, *self.initializers}
         nodes = list(body.node)

@@ -19,6 +19,7 @@ from tensorsmith.errors import (
     BoundsError,
     DivisionError,
     ModelError,
+    ShapeError,
     UnsupportedError,
     originating_in,
 )
@@ -131,7 +132,10 @@ class Walker:
             self._complete(loops.CONVERTERS[name](node, self._body(scope, node.attribute("body"))))
         elif name in CONVERTERS:
             result = CONVERTERS[name](node)
-            self._complete(result if isinstance(result, Sequence) else [result])
+            if isinstance(result, onnx.FunctionProto):
+                self._call(scope, node, result)
+            else:
+                self._complete(result if isinstance(result, Sequence) else [result])
         else:
             self._call(scope, node, functions.expand_schema(proto, node.opset, node.items))
 
@@ -148,7 +152,7 @@ class Walker:
         self._frames[-1] = _Frame(scope, at + 1)
 
     def _call(self, scope: Scope, node: Node, function: onnx.FunctionProto) -> None:
-        if len(node.items) > len(function.input):
+        if any(node.items[len(function.input) :]):
             raise ModelError(f"it has {len(node.items)} inputs, and takes {len(function.input)}")
         opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
         inner = Scope(function, opsets, prefix=f"{node.graph.label}/")
@@ -177,19 +181,14 @@ class Walker:
             return
         conditions = [condition, node.sizing.decide(~condition)]
         sides = [self._fork(*side) for side in zip(scopes, conditions, strict=True)]
-        while not _can_join(*sides):
-            behind = min(sides, key=Walker._position)
-            try:
-                behind._step()
-            except _ILL_TYPED as error:
-                other = 1 - sides.index(behind)
-                message = f"these inputs take a branch that cannot run: {verbatim(str(error))}"
-                check = Check(conditions[other], "ShapeError", message)
-                node.graph.check(check, origin(node.proto))
-                node.sizing.assume(conditions[other])
-                self._enter(scopes[other], {})
-                return
-        self._join(condition, sides)
+        if failure := _walk_until_alike(sides):
+            good, error = 1 - sides.index(failure[0]), verbatim(failure[1])
+            message = f"these inputs take a branch that cannot run: {error}"
+            node.graph.check(Check(conditions[good], "ShapeError", message), origin(node.proto))
+            node.sizing.assume(conditions[good])
+            self._enter(scopes[good], {})
+        else:
+            self._join(condition, sides)
 
     def _fork(self, scope: Scope, condition: Expr) -> Walker:
         side = Walker(self._model, self._region.inner(), self)
@@ -200,6 +199,11 @@ class Walker:
 
     def _position(self) -> list[int]:
         return [frame.at for frame in self._frames]
+
+    def _has_declared_ranks(self) -> bool:
+        scope = self._frames[0].scope
+        found = ((self._get(scope, name), rank) for name, rank in scope.declared_ranks.items())
+        return all(x.ndim == rank for x, rank in found if isinstance(x, Value))
 
     def _live(self) -> dict[Key, Item]:
         """The results of this walker's nodes that those to come will read."""
@@ -222,11 +226,21 @@ class Walker:
         self._frames = sides[0]._frames
 
 
-def _can_join(a: Walker, b: Walker) -> bool:
-    if a._frames != b._frames:
-        return False
-    others = b._live()
-    return a._is_done() or all(_kind(x) == _kind(others[key]) for key, x in a._live().items())
+def _walk_until_alike(sides: Sequence[Walker]) -> tuple[Walker, str] | None:
+    """Advance the sides of a branch until they can join. Gives one that cannot run, and why."""
+    a, b = sides
+    while a._frames != b._frames or _kinds(a._live()) != _kinds(b._live()):
+        if a._is_done() and b._is_done():
+            wrong = [side for side in sides if not side._has_declared_ranks()]
+            if len(wrong) == 2:
+                raise ShapeError("neither branch gives outputs of the ranks that are declared")
+            return (wrong[0], "its outputs lack the ranks that are declared") if wrong else None
+        behind = min(sides, key=Walker._position)
+        try:
+            behind._step()
+        except _ILL_TYPED as error:
+            return behind, str(error)
+    return None
 
 
 def _tensors(item: Item) -> tuple[Value, ...]:
@@ -237,8 +251,11 @@ def _length(item: Item) -> tuple[type, int]:
     return type(item), len(_tensors(item))
 
 
-def _kind(item: Item) -> Any:
-    return type(item), [(x.dtype, x.ndim) for x in _tensors(item)]
+def _kinds(items: Mapping[Key, Item]) -> dict[Key, Any]:
+    return {
+        key: (type(item), [(x.dtype, x.ndim) for x in _tensors(item)])
+        for key, item in items.items()
+    }
 
 
 def _each(item: Item, function: Callable[[Value], Value]) -> Item:

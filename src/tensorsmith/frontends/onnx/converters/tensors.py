@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import onnx.parser
 
 from tensorsmith import ops
 from tensorsmith.errors import ModelError, ShapeError, UnsupportedError
@@ -26,6 +27,20 @@ _CONSTANT_TYPES = {
     "value_ints": np.int64,
 }
 
+# Without axes, the rank of a Squeeze depends on open sizes. Each branch knows one more of them.
+_SQUEEZE_BY_CASES = """
+<domain: "", opset_import: ["": 15]>
+cases (x) => (y) {{
+    size = Shape <start = {axis}, end = {end}> (x)
+    one = Constant <value_int = 1> ()
+    is_one = Equal (size, one)
+    y = If (is_one) <
+        then_branch = unit () => (a) {{ a = Squeeze (x) }},
+        else_branch = other () => (b) {{ b = Squeeze (x) }}
+    >
+}}
+"""
+
 
 @converts("Constant")
 def _constant(node: Node) -> Any:
@@ -45,7 +60,8 @@ def _constant_of_shape(node: Node) -> Any:
 
 @converts("Range")
 def _range(node: Node) -> Any:
-    return node.sizing.arange(*map(node.scalar, range(3)), node.input(0).dtype)
+    start, stop, step = map(node.scalar, range(3))
+    return node.sizing.arange(start, stop, step, node.input(0).dtype)
 
 
 @converts("EyeLike")
@@ -103,14 +119,14 @@ def _flatten(node: Node) -> Any:
 @converts("Squeeze")
 def _squeeze(node: Node) -> Any:
     x, axes = node.input(0), node.integers("axes", 1, since=13)
-    if not axes:
-        tests = [node.sizing.decide(as_index(size) == 1) for size in x.shape]
-        if not all(isinstance(test, Const) for test in tests):
-            raise UnsupportedError(
-                "without axes, its rank depends on open sizes", hint="fix them with `shapes=`"
-            )
-        axes = [at for at, test in enumerate(tests) if test is TRUE]
-    return movement.squeeze(x, axes)
+    if axes:
+        return movement.squeeze(x, axes)
+    tests = [node.sizing.decide(as_index(size) == 1) for size in x.shape]
+    if undecided := [at for at, test in enumerate(tests) if not isinstance(test, Const)]:
+        return onnx.parser.parse_function(
+            _SQUEEZE_BY_CASES.format(axis=undecided[0], end=undecided[0] + 1)
+        )
+    return movement.squeeze(x, [at for at, test in enumerate(tests) if test is TRUE])
 
 
 @converts("Unsqueeze")
