@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
-from tensorsmith.errors import ArgumentError
 from tensorsmith.ir.build import as_index, call, cast, maximum, minimum, select
 from tensorsmith.ir.dtype import INT32
 from tensorsmith.ir.expr import Dim, Expr
 
 # The distance from which on each kernel is zero.
 RADIUS = {"linear": 1, "cubic": 2}
-
-
-def require_choice(value: object, choices: Collection[str], what: str) -> None:
-    if value not in choices:
-        raise ArgumentError(f"{what} cannot be {value!r}", hint=f"use one of {', '.join(choices)}")
 
 
 def kernel_weight(mode: str, distance: Expr, a: float = -0.75) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from tensorsmith.errors import ArgumentError
@@ -13,9 +14,12 @@ from tensorsmith.ir.expr import Axis, Dim, Expr
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.sizes import Shape, ceil_divide, normal, product, ravel, same_size, unravel
 from tensorsmith.lang.define import compute, reduce_axis
+from tensorsmith.lang.loops import Loops
 from tensorsmith.lang.reducers import CommReducer, max_over, min_over, sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
+from tensorsmith.ops.expect import require_shape
+from tensorsmith.ops.movement import reshape
 from tensorsmith.ops.operator import operator, require
 from tensorsmith.ops.precision import widened
 from tensorsmith.ops.validate import per_axis, require_float, require_rank
@@ -243,3 +247,16 @@ def adaptive_max_pool(x: Tensor, output: Sequence[Dim]) -> Tensor:
 def adaptive_max_pool_indices(x: Tensor, maxima: Tensor) -> Tensor:
     """Where `adaptive_max_pool` first met each of its `maxima`, row-major within the plane."""
     return _adaptive(x, maxima.shape[2:]).find(x, maxima)
+
+
+@operator
+def max_unpool(x: Tensor, indices: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Zeros of `shape`, but for the elements of `x` at their flat `indices`. The last one wins."""
+    require_shape(indices, x.shape, "the indices")
+    b = Loops("unpooled")
+    flat = b.output((product(shape),), x.dtype)
+    flat.fill(0)
+    with ExitStack() as loops:
+        place = [loops.enter_context(b.range(size)) for size in x.shape]
+        flat[indices(*place)] = x(*place)
+    return reshape(b.finish(), shape)  # type: ignore[no-any-return]

@@ -29,6 +29,7 @@ from tensorsmith.ir.sizes import ceil_divide, estimate, round_up
 from tensorsmith.lang.define import compute
 from tensorsmith.lang.loops import Array, Loops
 from tensorsmith.lang.tensor import Tensor
+from tensorsmith.ops.expect import require_shape
 from tensorsmith.ops.movement import reshape, transpose
 from tensorsmith.ops.operator import operator, require_equal
 from tensorsmith.ops.precision import working_dtype
@@ -113,10 +114,10 @@ def recurrent(
     """Run one of `cells` for each direction over `x[step, batch, feature]`.
 
     The operands are `weight[direction, gate * unit, feature]`, `recurrence[direction, gate * unit,
-    unit]`, `bias[direction, 2 * gate * unit]` (the input's, then the state's), `lengths[batch]`, the
-    first states `hidden` and `memory[direction, batch, unit]`, and `peepholes[direction, 3 * unit]`
-    for the gates i, o and f. The results are all hidden states `[step, direction, batch, unit]`,
-    which are zero beyond a length, the last hidden state and, for an LSTM, the last memory.
+    unit]`, `bias[direction, 2 * gate * unit]` (the input's, then the state's), `lengths[batch]`,
+    the first states `hidden` and `memory[direction, batch, unit]`, and `peepholes[direction,
+    3 * unit]` for the gates i, o and f. The results are all hidden states `[step, direction, batch,
+    unit]`, which are zero beyond a length, the last hidden state and, for an LSTM, the last memory.
     """
     for operand, what in (x, "the input"), (weight, "the weight"), (recurrence, "the recurrence"):
         require_rank(operand, what, 3)
@@ -161,11 +162,11 @@ def recur(
     state = (directions, batch, units)
     require_equal(panels.shape[0], directions, "the directions of the recurrence")
     require_equal(projected.shape[2], directions * gates * units, "the rows of all the weights")
-    _require_shape(bias, (directions, 2 * gates * units), "the bias")
-    _require_shape(lengths, (batch,), "the lengths")
-    _require_shape(hidden, state, "the first hidden state")
-    _require_shape(memory, state, "the first memory")
-    _require_shape(peepholes, (directions, 3 * units), "the peepholes")
+    require_shape(bias, (directions, 2 * gates * units), "the bias")
+    require_shape(lengths, (batch,), "the lengths")
+    require_shape(hidden, state, "the first hidden state")
+    require_shape(memory, state, "the first memory")
+    require_shape(peepholes, (directions, 3 * units), "the peepholes")
 
     b = Loops("recurrence")
     history = b.output((steps, *state), projected.dtype, "history")
@@ -194,13 +195,6 @@ def recur(
             with sequence.each_unit() as u:
                 last[d, n, u] = select(length > 0, current[u], 0)
     return b.finish()  # type: ignore[no-any-return]
-
-
-def _require_shape(x: Tensor | None, shape: Sequence[Dim], what: str) -> None:
-    if x is not None:
-        require_rank(x, what, len(shape))
-        for at, (found, wanted) in enumerate(zip(x.shape, shape, strict=True)):
-            require_equal(found, wanted, f"axis {at} of {what}")
 
 
 @dataclass(eq=False)

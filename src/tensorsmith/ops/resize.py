@@ -18,7 +18,6 @@ from tensorsmith.ir.build import (
     as_index,
     call,
     cast,
-    choose,
     maximum,
     minimum,
     select,
@@ -30,7 +29,8 @@ from tensorsmith.lang.define import compute, reduce_axis
 from tensorsmith.lang.reducers import sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
-from tensorsmith.ops.interpolation import RADIUS, clamp, floor_index, kernel_weight, require_choice
+from tensorsmith.ops.expect import require_choice
+from tensorsmith.ops.interpolation import RADIUS, clamp, floor_index, kernel_weight
 from tensorsmith.ops.operator import operator, require, require_equal
 from tensorsmith.ops.validate import normal_axes, require_rank
 
@@ -159,8 +159,10 @@ class _Axis:
         return larger(ceil_divide(2 * radius * self.size, larger(2 * self.target - 1, 1)), radius)
 
 
-def scaled_size(size: Dim, scale: float) -> Dim:
+def scaled_size(size: Dim, scale: float | Expr) -> Dim:
     """`size * scale` rounded down. The float32 that is closest to 7 / 10 counts as that."""
+    if isinstance(scale, Expr):
+        return floor_index(cast(FLOAT32, size) * cast(FLOAT32, scale))
     if not 0 < scale < math.inf:
         raise ArgumentError(f"a scale must be positive, got {scale}")
     ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
@@ -170,26 +172,13 @@ def scaled_size(size: Dim, scale: float) -> Dim:
 
 
 @operator
-def scaled_sizes(scales: Tensor, sizes: Sequence[Dim]) -> Tensor:
-    """Each of `sizes` times its scale, rounded down."""
-    require_rank(scales, "the scales", 1)
-    require_equal(scales.shape[0], len(sizes), "the number of scales")
-
-    def element(at: Expr) -> Expr:
-        size = choose(at, [as_index(size) for size in sizes])
-        return floor_index(cast(FLOAT32, size) * cast(FLOAT32, scales[at]))
-
-    return compute((len(sizes),), element, "sizes")
-
-
-@operator
 def resize(
     x: Tensor,
     sizes: Sequence[Dim],
     how: Interpolation,
     *,
     axes: Sequence[int] | None = None,
-    scales: Tensor | Sequence[float | None] | None = None,
+    scales: Sequence[float | Expr | None] | None = None,
     region: Tensor | None = None,
     keep_aspect: str = "stretch",
 ) -> Tensor:
@@ -211,8 +200,9 @@ def resize(
         sizes, scale = _common_scale(given, sizes, real, fit=keep_aspect == "not_larger")
         ratios = [(scale, 1)] * len(sizes)
     for n in range(len(sizes)):
-        if scales is not None and scales[n] is not None:
-            ratios[n] = (scales[n], 1)  # type: ignore[assignment]
+        if scales is not None and (stated := scales[n]) is not None:
+            require(stated > 0, "a scale must be positive")
+            ratios[n] = (stated, 1)
         possible = all_of(sizes[n] >= 0, any_of(given[n] > 0, sizes[n] == 0))
         require(possible, "cannot resize {} elements to {}", given[n], sizes[n])
     regions = _regions(region if how.coordinates == "tf_crop_and_resize" else None, len(sizes))

@@ -11,12 +11,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsmith.errors import ArgumentError
+from tensorsmith.errors import ArgumentError, ShapeError
 from tensorsmith.ir.build import all_of, const, select
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import simplify
-from tensorsmith.ir.sizes import ceil_divide, larger, normal, ravel, smaller, unravel
+from tensorsmith.ir.sizes import ceil_divide, larger, normal, product, ravel, smaller, unravel
 from tensorsmith.lang.define import compute
+from tensorsmith.lang.reducers import sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.convolution import conv
 from tensorsmith.ops.operator import operator, require, require_equal
@@ -43,12 +44,7 @@ def conv_transpose(
     require_rank(weight, "the weight", x.ndim)
     window = Window.over(x.shape[2:], weight.shape[2:], strides, pads, dilations)
     extra = per_axis(output_padding, x.ndim - 2, "output_padding", least=0)
-    sizes = [
-        normal(size + more - before - after)
-        for size, more, before, after in zip(
-            window.spread(), extra, window.before, window.after, strict=True
-        )
-    ]
+    sizes = [normal(size + more) for size, more in zip(window.cropped_spread(), extra, strict=True)]
     return spread_through(x, weight, bias, window, window.before, sizes, groups)
 
 
@@ -134,3 +130,35 @@ def interleave_phases(
         return x(n, simplify(channel), *steps)
 
     return compute((x.shape[0], groups * width, *sizes), element, "interleaved")
+
+
+@operator
+def fold_blocks(
+    x: Tensor,
+    sizes: Sequence[Dim],
+    kernel: Sequence[Dim],
+    *,
+    strides: Steps = 1,
+    pads: Pads = 0,
+    dilations: Steps = 1,
+) -> Tensor:
+    """Add the blocks `x[n, channel * tap, position]` into images of `sizes` where they lay."""
+    require_rank(x, "the blocks", 3)
+    if len(sizes) != len(kernel):
+        raise ShapeError(f"an image of {len(sizes)} axes cannot have blocks of {len(kernel)}")
+    window = Window.over(tuple(sizes), tuple(kernel), strides, pads, dilations)
+    grid, taps, count = window.output(), window.taps(), product(kernel)
+    channels = normal(x.shape[1] // larger(count, 1))
+    require_equal(x.shape[1], channels * count, "the elements of a block")
+    require_equal(x.shape[2], product(grid), "the number of blocks")
+
+    def element(n: Expr, c: Expr, *place: Expr) -> Expr:
+        position, covered = [], []
+        for at, stride in enumerate(window.strides):
+            start = place[at] + window.before[at] - taps[at] * window.dilations[at]
+            position.append(start // stride)
+            covered += [start >= 0, start % stride == 0, start // stride < grid[at]]
+        term = x[n, c * count + ravel(taps, kernel), ravel(position, grid)]
+        return sum_over(term, axis=taps, where=all_of(*covered))
+
+    return compute((x.shape[0], channels, *sizes), element, "folded")

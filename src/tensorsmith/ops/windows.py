@@ -79,6 +79,11 @@ class Window:
         axes = zip(self.sizes, self.strides, self.reach, strict=True)
         return tuple(normal((size - 1) * stride + reach) for size, stride, reach in axes)
 
+    def cropped_spread(self) -> Shape:
+        """`spread` without the padding."""
+        axes = zip(self.spread(), self.before, self.after, strict=True)
+        return tuple(normal(size - before - after) for size, before, after in axes)
+
     def padded(self, x: Tensor, output: Shape, value: float = 0) -> Tensor:
         """`x`, padded as far as the windows at `output` positions reach."""
         widths: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]

@@ -13,8 +13,10 @@ from tensorsmith.graph.graph import Value
 from tensorsmith.ir.expr import Dim
 from tensorsmith.ir.sizes import ceil_divide, different_size, format_shape, larger, normal
 from tensorsmith.ops import pooling
-from tensorsmith.ops.transposed import conv_transpose, spread_through
-from tensorsmith.ops.validate import per_axis, require_rank
+from tensorsmith.ops.causal import causal_conv
+from tensorsmith.ops.expect import require_choice
+from tensorsmith.ops.transposed import conv_transpose, fold_blocks, spread_through
+from tensorsmith.ops.validate import normal_axes, per_axis, require_rank
 from tensorsmith.ops.windows import Window
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
@@ -136,3 +138,41 @@ def _global_lp_pool(node: Node) -> Any:
 def _global_pool(node: Node) -> Any:
     reduction = ops.mean if node.proto.op_type == "GlobalAveragePool" else ops.max
     return reduction(node.input(0), list(range(2, node.input(0).ndim)), keepdims=True)
+
+
+@converts("MaxUnpool")
+def _max_unpool(node: Node) -> Any:
+    x, indices = node.input(0), node.input(1)
+    if node.optional(2) is not None:
+        return pooling.max_unpool(x, indices, node.sizes(2))
+    kernel = per_axis(node.attribute("kernel_shape"), x.ndim - 2, "the kernel")
+    window = Window.over(x.shape[2:], kernel, **stated_geometry(node))
+    return pooling.max_unpool(x, indices, (*x.shape[:2], *window.cropped_spread()))
+
+
+@converts("Col2Im")
+def _col2im(node: Node) -> Any:
+    return fold_blocks(node.input(0), node.sizes(1), node.sizes(2), **stated_geometry(node))
+
+
+@converts("CenterCropPad")
+def _center_crop_pad(node: Node) -> Any:
+    x, sizes = node.input(0), node.sizes(1)
+    axes = normal_axes(node.attribute("axes", None), x.ndim)
+    if len(sizes) != len(axes):
+        raise ShapeError(f"got {len(sizes)} sizes for {len(axes)} axes")
+    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
+    for at, size in zip(axes, sizes, strict=True):
+        growth = size - x.shape[at]
+        before = normal(larger(growth, 0) // 2 - larger(-growth, 0) // 2)
+        widths[at] = before, normal(growth - before)
+    return ops.pad(x, widths)
+
+
+@converts("CausalConvWithState")
+def _causal_conv(node: Node) -> Any:
+    activation = node.attribute("activation", "none")
+    require_choice(activation, ("none", "silu", "swish"), "the activation")
+    x, weight, dilation = node.input(0), node.input(1), node.attribute("dilation", 1)
+    y, state = causal_conv(x, weight, node.optional(2), node.optional(3), dilation)
+    return y if activation == "none" else y * ops.sigmoid(y), state

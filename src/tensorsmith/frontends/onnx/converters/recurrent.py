@@ -16,7 +16,7 @@ _BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, Tru
 
 
 def _activations(node: Node) -> list[Activation]:
-    """Those of all directions. Each takes the next alpha and the next beta, if it has a use for it."""
+    """Those of all directions. Each takes the next alpha and beta, if it has a use for them."""
     supplies = [iter(node.attribute(f"activation_{name}", ())) for name in ("alpha", "beta")]
     activations = []
     for given in node.attribute("activations", ()):

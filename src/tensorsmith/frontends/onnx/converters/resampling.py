@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsmith.errors import ModelError, ShapeError
+from tensorsmith.frontends.onnx.converters.layers import convolution_attributes
 from tensorsmith.frontends.onnx.node import Node, converts
 from tensorsmith.graph.graph import Value
+from tensorsmith.graph.sizing import Scalar
 from tensorsmith.ir.sizes import same_size
+from tensorsmith.ops.expect import require_choice
+from tensorsmith.ops.regions import max_roi_pool, roi_align
 from tensorsmith.ops.resize import Interpolation, resize, scaled_size
+from tensorsmith.ops.sampling import affine_grid, deform_conv, grid_sample
 from tensorsmith.ops.validate import normal_axes
 
 # The names that some operators have, or had, for the modes.
@@ -21,25 +26,23 @@ def _mode(node: Node, default: str) -> str:
     return _MODES.get(mode, mode)
 
 
-def _given(node: Node, position: int) -> Value | None:
-    """An optional input, which exporters also omit by making it empty."""
-    value = node.optional(position)
+def unless_empty(value: Value | None) -> Value | None:
+    """Exporters also omit an optional input by making it empty."""
     return None if value is None or any(same_size(size, 0) for size in value.shape) else value
 
 
 @converts("Upsample")
 def _upsample(node: Node) -> Any:
     how = Interpolation(_mode(node, "nearest"), "asymmetric", "floor_if_enlarging")
-    x = node.input(0)
-    scales = node.attribute("scales") if node.opset < 9 else node.known(1).tolist()
-    return _scaled(x, scales, how, range(x.ndim), None)
+    scales = node.attribute("scales") if node.opset < 9 else node.scalars(1)
+    return _scaled(node, scales, how, range(node.input(0).ndim), None)
 
 
 @converts("Resize")
 def _resize(node: Node) -> Any:
     if node.opset < 11:
         return _upsample(node)
-    x, region = node.input(0), _given(node, 1)
+    x, region = node.input(0), unless_empty(node.optional(1))
     how = Interpolation(
         _mode(node, "nearest"),
         node.attribute("coordinate_transformation_mode", "half_pixel"),
@@ -50,19 +53,67 @@ def _resize(node: Node) -> Any:
         node.attribute("extrapolation_value", 0.0),
     )
     axes = normal_axes(node.attribute("axes", None), x.ndim)
-    if _given(node, 3) is not None:
+    if unless_empty(node.optional(3)) is not None:
         policy = node.attribute("keep_aspect_ratio_policy", "stretch")
-        sizes = node.integers("sizes", 3, 11)
-        return resize(x, sizes, how, axes=axes, region=region, keep_aspect=policy)
-    if _given(node, 2) is None:
+        return resize(x, node.sizes(3), how, axes=axes, region=region, keep_aspect=policy)
+    if unless_empty(node.optional(2)) is None:
         raise ModelError("it has neither scales nor sizes")
-    return _scaled(x, node.known(2).tolist(), how, axes, region)
+    return _scaled(node, node.scalars(2), how, axes, region)
 
 
 def _scaled(
-    x: Value, scales: Sequence[float], how: Interpolation, axes: Sequence[int], region: Value | None
+    node: Node,
+    scales: Sequence[Scalar],
+    how: Interpolation,
+    axes: Sequence[int],
+    region: Value | None,
 ) -> Any:
+    x = node.input(0)
     if len(scales) != len(axes):
         raise ShapeError(f"got {len(scales)} scales for {len(axes)} axes")
-    sizes = [scaled_size(x.shape[at], scale) for at, scale in zip(axes, scales, strict=True)]
+    pairs = zip(axes, scales, strict=True)
+    sizes = [node.sizing.size(scaled_size(x.shape[at], scale)) for at, scale in pairs]
     return resize(x, sizes, how, axes=axes, scales=scales, region=region)
+
+
+@converts("GridSample")
+def _grid_sample(node: Node) -> Any:
+    padding, corners = node.attribute("padding_mode", "zeros"), node.attribute("align_corners", 0)
+    return grid_sample(node.input(0), node.input(1), _mode(node, "linear"), padding, bool(corners))
+
+
+@converts("AffineGrid")
+def _affine_grid(node: Node) -> Any:
+    return affine_grid(node.input(0), node.sizes(1)[2:], bool(node.attribute("align_corners", 0)))
+
+
+@converts("DeformConv")
+def _deform_conv(node: Node) -> Any:
+    return deform_conv(
+        *map(node.input, range(3)),
+        bias=node.optional(3),
+        mask=node.optional(4),
+        offset_groups=node.attribute("offset_group", 1),
+        **convolution_attributes(node, node.input(1)),
+    )
+
+
+@converts("RoiAlign")
+def _roi_align(node: Node) -> Any:
+    default = "half_pixel" if node.opset >= 16 else "output_half_pixel"
+    coordinates = node.attribute("coordinate_transformation_mode", default)
+    require_choice(coordinates, ("half_pixel", "output_half_pixel"), "the transformation")
+    return roi_align(
+        *map(node.input, range(3)),
+        (node.attribute("output_height", 1), node.attribute("output_width", 1)),
+        scale=node.attribute("spatial_scale", 1.0),
+        samples=node.attribute("sampling_ratio", 0),
+        mode=node.attribute("mode", "avg").lower(),
+        half_pixel=coordinates == "half_pixel",
+    )
+
+
+@converts("MaxRoiPool")
+def _max_roi_pool(node: Node) -> Any:
+    bins, scale = node.attribute("pooled_shape"), node.attribute("spatial_scale", 1.0)
+    return max_roi_pool(node.input(0), node.input(1), bins, scale)
