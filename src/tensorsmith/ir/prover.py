@@ -154,6 +154,8 @@ class Prover:
             case Binary("//", left, right) if self._of(right)[0] >= 1:
                 a, d = Polynomial.of(left), Polynomial.of(right)
                 # d * atom lies in (a - d, a], and an integer above -1 is non-negative.
+                if (mod := Binary("mod", left, right)) in self._mentioned:
+                    yield [slope * (a - Polynomial.atom(mod)) + rest * d + d - 1]
                 yield [slope * (a - d + 1 if rising else a) + rest * d + d - 1]
             case Binary("mod", left, right) if self._of(right)[0] >= 1:
                 a, d = Polynomial.of(left), Polynomial.of(right)

@@ -65,6 +65,8 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute") -> 
 
     If `fcompute` returns several values, the result is a tuple of tensors.
     """
+    if not callable(fcompute):
+        raise ArgumentTypeError(f"{name} needs a function of its indices, got {fcompute!r}")
     sizes = as_shape(shape)
     axes = tuple(map(new_axis, _axis_names(fcompute, len(sizes), name), sizes))
     result = fcompute(*axes)

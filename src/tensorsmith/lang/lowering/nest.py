@@ -158,7 +158,7 @@ class _Nest:
             final = _branch(last >= 0, scope, lambda s: iteration(last, domain, s))
             return block(loop(last, domain), final)
         split = next((s for s in domain.undecided() if s.outer is axis), None)
-        if split is None or kind == "parallel" or thread or not _peels(split, domain, scope):
+        if split is None or kind == "parallel" or not _peels(split, domain, scope):
             return loop(domain.extent(axis), domain)
         extent, factor = domain.extent(split.whole), domain.factor(split)
 
@@ -268,6 +268,8 @@ def _branch(
 def _peels(split: Split, domain: Domain, scope: _Scope) -> bool:
     """Whether the tail gets its own code. Open sizes would multiply the copies, so there only
     the innermost split of an axis has one."""
+    if split.outer in domain.stage.threads or split.inner in domain.stage.threads:
+        return False
     if isinstance(scope.simplify(domain.extent(split.whole)), Const):
         return True
     if split.by_parts or domain.parts(split.inner):
