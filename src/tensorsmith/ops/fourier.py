@@ -1,6 +1,6 @@
 """Fourier transforms, and the windows and filter banks that go with them.
 
-A complex tensor has a last axis of its real and its imaginary part. A real one has a last axis of 1.
+The last axis of a signal holds the real part and, if there is one, the imaginary part.
 """
 
 from __future__ import annotations
@@ -60,10 +60,10 @@ def _transform(
             _pass(b, work, roots, side.value, done.value, radix)
             side.value, done.value = 1 - side.value, done.value * radix
         last = side.value % 2
-        with b.range(minimum(lanes, signals - group * lanes), name="lane") as lane:
-            with b.range(kept, name="frequency") as at:
-                for part in range(2):
-                    result[group * lanes + lane, at, part] = work[last, at, part, lane]
+        filled = minimum(lanes, signals - group * lanes)
+        with b.range(filled, name="lane") as lane, b.range(kept, name="frequency") as at:
+            for part in range(2):
+                result[group * lanes + lane, at, part] = work[last, at, part, lane]
     return b.finish()  # type: ignore[no-any-return]
 
 

@@ -86,7 +86,8 @@ def top_k(x: Tensor, k: Dim, axis: int = -1, largest: bool = True) -> tuple[Tens
     b = Loops("top_k")
     shape = (*others[:axis], k, *others[axis:])
     values, indices = b.output(shape, x.dtype), b.output(shape, INT64)
-    with b.if_(k > 0), b.range(product(others), name="row", kind="parallel") as row:
+    kind = "parallel" if others else "serial"
+    with b.if_(k > 0), b.range(product(others), name="row", kind=kind) as row:
         rest = unravel(row, others)
 
         def at(index: Expr) -> tuple[Expr, ...]:
@@ -176,11 +177,12 @@ def _overlap(a: _Box, b: _Box) -> Expr:
 
 @operator
 def list_boxes(kept: Tensor, counts: Tensor, total: Dim) -> Tensor:
-    """What `suppress_boxes` found as rows of image, class and box. `total` is the sum of `counts`."""
+    """What `suppress_boxes` found, as `total` rows of image, class and box."""
     b = Loops("list_boxes")
     rows, row = b.output((total, 3), INT64), b.scalar(0, name="row")
     with b.range(counts.shape[0]) as image, b.range(counts.shape[1]) as label:
-        with b.range(counts[image, label]) as rank:
+        found = b.let(counts[image, label], "found")
+        with b.range(found) as rank:
             for column, value in enumerate([image, label, kept[image, label, rank]]):
                 rows[row.value, column] = value
             row.value += 1
