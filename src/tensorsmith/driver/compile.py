@@ -10,11 +10,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tensorsmith.choices import Decisions
 from tensorsmith.codegen.cache import content_key
 from tensorsmith.driver.host import host_program
 from tensorsmith.driver.kernels import KernelTable
 from tensorsmith.driver.module import CompiledModule, Lowered, Progress, make_module, silent
+from tensorsmith.driver.tuning_log import read_tuning
 from tensorsmith.errors import ModelError
+from tensorsmith.files import StrPath
 from tensorsmith.frontends import import_model
 from tensorsmith.graph.graph import Graph
 from tensorsmith.graph.passes.affine import fold_channel_scales
@@ -48,6 +51,7 @@ def compile(  # noqa: A001
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     constants: Mapping[str, Any] | None = None,
     winograd: bool = True,
+    tuning: StrPath | None = None,
     progress: Progress | None = None,
 ) -> CompiledModule:
     """Compile an ONNX file, an `onnx.ModelProto` or a `ts.Graph` into a module with one function, `main`.
@@ -55,30 +59,37 @@ def compile(  # noqa: A001
     `shapes` fixes or names the sizes of inputs, and `constants` turns inputs into constants
     with the given contents. Winograd's algorithm makes 3x3 convolutions faster
     but spreads a NaN or an infinity over a 4x4 tile; `winograd=False` turns it off.
+    `tuning` is a log that `tensorsmith tune` wrote.
     `progress(stage, done, total)` is called as the work advances.
     """
     target, progress = as_target(target), progress or silent
+    decisions = Decisions(read_tuning(tuning, target))
     progress("reading", 0, 1)
     # The copy keeps later changes to the caller's graph out of `get_source`.
     graph = everywhere(rewrite, import_model(model, shapes, constants))
     if not graph.outputs:
         raise ModelError("the model has no outputs")
-    blocking = Blocking(Machine(target.processor).panel_bytes, winograd)
+    blocking = Blocking(Machine(target.processor).panel_bytes, winograd, decisions)
     source = {"hash": _fingerprint(graph), "metadata": graph.metadata}
     lower = partial(_lower, graph, target, blocking, source)
     return make_module(lower, target, progress, key=content_key(repr(source), repr(blocking)))
 
 
-def _lower(
-    graph: Graph, target: Target, blocking: Blocking, source: dict[str, Any], progress: Progress
-) -> Lowered:
+def optimize(graph: Graph, blocking: Blocking, progress: Progress) -> Graph:
     passes = _passes(blocking)
     for done, (name, run) in enumerate(passes, start=1):
         start = time.perf_counter()
         graph = everywhere(run, graph)
         _log.debug("after %s, which took %.3f s:\n%s", name, time.perf_counter() - start, graph)
         progress("optimizing the graph", done, len(passes))
-    table = KernelTable(target)
+    return graph
+
+
+def _lower(
+    graph: Graph, target: Target, blocking: Blocking, source: dict[str, Any], progress: Progress
+) -> Lowered:
+    graph = optimize(graph, blocking, progress)
+    table = KernelTable(target, blocking.decisions)
     program, weights = host_program(graph, table, partial(progress, "scheduling"))
     expressions = "\n\n".join(f"# {name}\n{text}" for name, text in table.definitions.items())
     return Lowered(
