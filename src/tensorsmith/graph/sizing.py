@@ -166,7 +166,8 @@ class Sizing:
             self._elements[value] = outer._elements[original]
 
     def _clamp(self, bound: Dim, size: Dim, lowest: Dim, highest: Dim) -> Dim:
-        if isinstance(bound, int) and abs(bound) >= _ENDLESS and isinstance(size, Expr):
+        endless = _ENDLESS if isinstance(size, Expr) else size + 1
+        if isinstance(bound, int) and abs(bound) >= endless:
             # Exporters say "to the end" with some huge number.
             if abs(bound) < 1 << 62:
                 self.require(size < abs(bound), "the size {} is too large to slice", size)

@@ -35,6 +35,9 @@ def test_slices_and_splits_of_open_sizes():
     bounds = [(1, -1, 1), (-3, END, 2), (-1, -END, -1), (5, 1, -2), (-99, 2, 1), (0, 10**9, 1)]
     cases = [Case("Slice", x, const(a), const(b), const(0), const(c)) for a, b, c in bounds]
     cases += [
+        Case("Slice", normal(4), const(a), const(b), const(0), const(c)) for a, b, c in bounds
+    ]
+    cases += [
         Case("Slice", x, Const([0, 1], "int32"), Const([-1, 3], "int32")),
         Case("Split", matrices((7, 4), (9, 6)), outputs=3, num_outputs=3),
         Case("Split", x, Open([ints([1, 3]), ints([6, 0]), ints([1, 1])]), outputs=2, axis=-1),
