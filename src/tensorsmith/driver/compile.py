@@ -50,12 +50,16 @@ def compile(  # noqa: A001
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     constants: Mapping[str, Any] | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
     winograd: bool = True,
     tuning: StrPath | None = None,
     progress: Progress | None = None,
 ) -> CompiledModule:
-    """Compile an ONNX file, an `onnx.ModelProto` or a `ts.Graph` into a module with one function, `main`.
+    """Compile a model into a module with one function, `main`.
 
+    `model` is an ONNX or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram`, a `ts.Graph`, or a
+    PyTorch module with the `example_inputs` and `dynamic_shapes` that `torch.export` takes.
     `shapes` fixes or names the sizes of inputs, and `constants` turns inputs into constants
     with the given contents. Winograd's algorithm makes 3x3 convolutions faster
     but spreads a NaN or an infinity over a 4x4 tile; `winograd=False` turns it off.
@@ -65,8 +69,9 @@ def compile(  # noqa: A001
     target, progress = as_target(target), progress or silent
     decisions = Decisions(read_tuning(tuning, target))
     progress("reading", 0, 1)
+    imported = import_model(model, shapes, constants, example_inputs, dynamic_shapes)
     # The copy keeps later changes to the caller's graph out of `get_source`.
-    graph = everywhere(rewrite, import_model(model, shapes, constants))
+    graph = everywhere(rewrite, imported)
     if not graph.outputs:
         raise ModelError("the model has no outputs")
     blocking = Blocking(Machine(target.processor).panel_bytes, winograd, decisions)

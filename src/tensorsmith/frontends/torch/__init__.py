@@ -1,0 +1,1 @@
+"""PyTorch programs, from torch.export to graphs. Only the modules inside import torch."""

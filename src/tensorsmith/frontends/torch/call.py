@@ -1,0 +1,130 @@
+"""One call in an exported graph as a converter sees it, and the table of converters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tensorsmith.errors import ArgumentTypeError, UnsupportedError
+from tensorsmith.graph.graph import Graph, Value
+from tensorsmith.graph.regions import Region
+from tensorsmith.graph.sizing import Sizing
+from tensorsmith.ir.build import as_expr
+from tensorsmith.ir.dtype import FLOAT64, DType, as_dtype
+from tensorsmith.ir.expr import Dim, Expr
+from tensorsmith.ops import pointwise
+
+# A symbolic int, bool or float of PyTorch's is an expression.
+Scalar: TypeAlias = "bool | int | float | Expr"
+Operand: TypeAlias = "Value | Scalar"
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    try:
+        return as_dtype(str(dtype).removeprefix("torch."))
+    except ArgumentTypeError:
+        raise UnsupportedError(f"the element type {dtype} is not supported") from None
+
+
+def as_array(tensor: torch.Tensor) -> NDArray[Any]:
+    """The contents of `tensor`, shared if it is dense and in main memory."""
+    if tensor.is_meta:
+        raise UnsupportedError("it is on the meta device, so it has no values")
+    dtype = element_type(tensor.dtype).numpy
+    dense = tensor.detach().to_dense().cpu().resolve_neg().contiguous()
+    # NumPy has no bfloat16 of its own.
+    return np.asarray((dense.view(torch.int16) if dtype.itemsize == 2 else dense).numpy()).view(
+        dtype
+    )
+
+
+@dataclass(frozen=True)
+class Call:
+    """PyTorch has worked out the type of every result, so its rules of promotion need no copy."""
+
+    node: torch.fx.Node
+    region: Region
+
+    @property
+    def sizing(self) -> Sizing:
+        return self.region.sizing
+
+    @property
+    def graph(self) -> Graph:
+        return self.region.graph
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the result, or of the first one."""
+        example = self.node.meta["val"]
+        return element_type((example[0] if isinstance(example, Sequence) else example).dtype)
+
+    @property
+    def promoted(self) -> DType:
+        """The type in which the first two arguments meet."""
+        a, b = (_example(argument) for argument in self.node.args[:2])
+        return element_type(torch.result_type(a, b))
+
+    def tensor(self, x: Operand, dtype: DType | None = None) -> Value:
+        """`x` as a tensor of `dtype`, by default the result's."""
+        dtype = dtype or self.dtype
+        if isinstance(x, Value):
+            return x if x.dtype == dtype else pointwise.cast(x, dtype)
+        if isinstance(x, Expr):
+            return self.tensor(self.graph.from_elements([x], (), x.dtype), dtype)
+        with np.errstate(all="ignore"):
+            return self.graph.constant(np.array(x).astype(dtype.numpy))
+
+    def boxed(self, x: Operand) -> Value:
+        """`x` as a tensor of its own type."""
+        if isinstance(x, Value):
+            return x
+        return self.tensor(x, FLOAT64 if isinstance(x, float) else as_expr(x).dtype.stored)
+
+    def shape(self, sizes: Sequence[Dim]) -> list[Dim]:
+        """`sizes` fit for a shape. A literal -1 stays."""
+        return [size if isinstance(size, int) else self.sizing.size(size) for size in sizes]
+
+    def uses(self, result: int) -> bool:
+        """Whether anything reads the `result`th of several results."""
+        return any(user.args[1] == result and user.users for user in self.node.users)
+
+
+def _example(argument: Any) -> Any:
+    """Something of the same type and category as `argument`, with no symbolic sizes."""
+    example = argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+    if isinstance(example, torch.Tensor):
+        return torch.empty((1,) * min(example.ndim, 1), dtype=example.dtype)
+    return {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(example), example)
+
+
+Converter: TypeAlias = Callable[..., Any]
+CONVERTERS: dict[Any, Converter] = {}
+
+_USUAL_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar")
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    """Register a function that takes a `Call` and then the arguments of these ATen operators.
+
+    A name without an overload stands for the usual ones. PyTorch decomposes all that is not here.
+    """
+
+    def register(converter: Converter) -> Converter:
+        for name in names:
+            family, _, overload = name.partition(".")
+            packet = getattr(torch.ops.aten, family)
+            wanted = [overload] if overload else set(_USUAL_OVERLOADS) & set(packet.overloads())
+            CONVERTERS.update({getattr(packet, one): converter for one in wanted})
+        return converter
+
+    return register
+
+
+def refuse_training(what: str) -> None:
+    raise UnsupportedError(f"{what} is in training mode", hint="call .eval() on the module first")

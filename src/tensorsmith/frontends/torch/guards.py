@@ -1,0 +1,150 @@
+"""The sizes that a program was traced for.
+
+Tracing follows one path through Python. At other sizes the graph may be wrong, so the library
+checks what `ExportedProgram.module()` would.
+"""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+
+from tensorsmith.errors import UnsupportedError
+from tensorsmith.frontends.torch.converters.scalars import FUNCTIONS
+from tensorsmith.graph.graph import Value
+from tensorsmith.graph.sizing import Sizing
+from tensorsmith.ir.build import all_of, any_of, as_index
+from tensorsmith.ir.expr import Dim
+from tensorsmith.ir.stmt import verbatim
+
+_SIZE = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
+_SYNTAX = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.Not: torch.sym_not,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_CALLS = {
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+    "abs": operator.abs,
+    "round": round,
+    "float": torch.sym_float,
+    "torch.sym_float": torch.sym_float,
+    "math.floor": math.floor,
+    "math.ceil": math.ceil,
+    "math.trunc": math.trunc,
+}
+
+
+def require_traced_sizes(
+    program: torch.export.ExportedProgram, inputs: Mapping[str, Any], sizing: Sizing
+) -> None:
+    """`inputs` are the values of the user's arguments, in order, by the names of placeholders."""
+    _require_ranges(program, inputs, sizing)
+    for code in getattr(program, "_guards_code", ()):
+        # A library's inputs are dense, whatever the examples were.
+        if "stride()" not in code and "storage_offset()" not in code:
+            _require_guard(code, inputs, sizing)
+
+
+def _require_ranges(
+    program: torch.export.ExportedProgram, inputs: Mapping[str, Any], sizing: Sizing
+) -> None:
+    examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    axes = [
+        (value, axis, traced.node.expr)
+        for name, value in inputs.items()
+        if isinstance(value, Value)
+        for axis, traced in enumerate(getattr(examples[name], "shape", ()))
+        if isinstance(traced, torch.SymInt) and traced.node.expr.free_symbols
+    ]
+    symbols: dict[str, Dim] = {}
+    for value, axis, expr in sorted(axes, key=lambda entry: not entry[2].is_Symbol):
+        size, what = value.shape[axis], verbatim(f"axis {axis} of {value.name!r}")
+        if bounds := program.range_constraints.get(expr):
+            # Tracing only assumes that no size is 0 or 1, so as not to mistake it for a broadcast.
+            if bounds.lower > 2:
+                least = int(bounds.lower)
+                sizing.require(size >= least, f"{what} is {{}}, but must be at least {least}", size)
+            if bounds.upper.is_Integer:
+                most = int(bounds.upper)
+                sizing.require(size <= most, f"{what} is {{}}, but must be at most {most}", size)
+        for symbol in expr.free_symbols:
+            if str(symbol) not in symbols:
+                # A derived `Dim` is a multiple of its root, plus an offset.
+                offset, factor = int(expr.subs(symbol, 0)), int(expr.coeff(symbol))
+                symbols[str(symbol)] = (size - offset) // factor
+        wanted = _evaluate(ast.parse(str(expr), mode="eval").body, symbols)
+        message = f"{what} is {{}}, but the program was exported for {{}}"
+        sizing.require(size == wanted, message, size, wanted)
+
+
+def _require_guard(code: str, inputs: Mapping[str, Any], sizing: Sizing) -> None:
+    sizes: dict[str, Dim] = {}
+    shown: dict[str, str] = {}
+
+    def name(match: re.Match[str]) -> str:
+        value, identifier = _argument(match[1], inputs), f"size{len(sizes)}"
+        sizes[identifier] = value.shape[int(match[2])]
+        shown[identifier] = f"{value.name}.shape[{match[2]}]"
+        return identifier
+
+    try:
+        text = _SIZE.sub(name, code)
+        condition = _evaluate(ast.parse(text, mode="eval").body, sizes)
+    except (KeyError, IndexError, SyntaxError):
+        raise UnsupportedError(
+            f"the program holds only if {code}, which cannot be checked",
+            hint="export it with fewer dynamic sizes",
+        ) from None
+    readable = re.sub(r"size\d+", lambda match: shown[match[0]], text)
+    sizing.require(condition, verbatim(f"the program was exported for sizes with {readable}"))
+
+
+def _argument(path: str, inputs: Mapping[str, Any]) -> Any:
+    """A placeholder's name is the path to its argument, joined by underscores."""
+    first, *rest = re.findall(r"[a-z0-9_]+", path.lower())
+    if first == "flat_args":
+        return list(inputs.values())[int(rest[0])]
+    name = "_".join([first, *rest])
+    return inputs[name if name in inputs else "_".join(rest)]
+
+
+def _evaluate(tree: ast.expr, sizes: Mapping[str, Dim]) -> Any:
+    def of(*parts: ast.expr) -> list[Any]:
+        return [_evaluate(part, sizes) for part in parts]
+
+    match tree:
+        case ast.Constant(int() | float() as number):
+            return number
+        case ast.Name(name):
+            return as_index(sizes[name])
+        case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+            return FUNCTIONS[_SYNTAX[type(op)]](*of(left, right))
+        case ast.UnaryOp(op, operand):
+            return FUNCTIONS[_SYNTAX[type(op)]](*of(operand))
+        case ast.BoolOp(op, values):
+            return (all_of if isinstance(op, ast.And) else any_of)(*of(*values))
+        case ast.Call(function, arguments):
+            apply, values = FUNCTIONS[_CALLS[ast.unparse(function)]], of(*arguments)
+            return reduce(apply, values) if values[1:] else apply(*values)
+    raise KeyError(ast.unparse(tree))

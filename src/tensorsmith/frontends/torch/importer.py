@@ -1,0 +1,177 @@
+"""Turns a PyTorch module, an exported program or a .pt2 file into a graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from tensorsmith.errors import (
+    ShapeError,
+    UnknownNameError,
+    UnsupportedError,
+    originating_in,
+)
+from tensorsmith.frontends.torch import converters  # noqa: F401
+from tensorsmith.frontends.torch.call import Call, as_array, element_type
+from tensorsmith.frontends.torch.guards import require_traced_sizes
+from tensorsmith.frontends.torch.interpreter import interpret, refuse_unsupported
+from tensorsmith.frontends.torch.program import decompose, export, load, size_names, split_examples
+from tensorsmith.graph.graph import Graph
+from tensorsmith.graph.regions import Region
+from tensorsmith.ir.sizes import format_shape
+
+
+def import_torch(
+    model: Any,
+    shapes: Mapping[str, Sequence[int | str]],
+    constants: Mapping[str, Any],
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
+) -> Graph:
+    names = {}
+    if isinstance(model, torch.nn.Module):
+        args, kwargs = split_examples(example_inputs)
+        traced = export(model, args, kwargs, dynamic_shapes)
+        names = size_names(model, args, kwargs, dynamic_shapes)
+    else:
+        traced = model if isinstance(model, ExportedProgram) else load(model)
+    program = decompose(traced)
+    _refuse_state(program)
+    refuse_unsupported(program.graph_module)
+    region = Region(Graph())
+    inputs = _Inputs(program, region.graph, shapes, constants, names).declare()
+    require_traced_sizes(program, inputs, region.sizing)
+    values = _weights(program, region.graph) | inputs
+    arguments = [values[spec.arg.name] for spec in program.graph_signature.input_specs]
+    _declare_outputs(program, interpret(program.graph_module, arguments, region), region)
+    return region.graph
+
+
+def _refuse_state(program: ExportedProgram) -> None:
+    """A change to an input is harmless: the results allow for it, and the caller's stays as it is."""
+    harmless = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
+    specs = program.graph_signature.output_specs
+    if changed := [spec.target or spec.kind.name for spec in specs if spec.kind not in harmless]:
+        raise UnsupportedError(
+            f"the model changes its own {changed[0]!r}, and a library keeps no state between calls",
+            hint="call .eval() on the module, or make the state an input and an output",
+        )
+
+
+def _weights(program: ExportedProgram, graph: Graph) -> dict[str, Any]:
+    stored = {**program.state_dict, **program.constants}
+    weights = {}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is not InputKind.USER_INPUT:
+            with originating_in(f"weight {spec.target!r}"):
+                tensor = stored.get(spec.target or "")
+                if not isinstance(tensor, torch.Tensor):
+                    raise UnsupportedError("it is not a tensor")
+                weights[spec.arg.name] = graph.shared_constant(as_array(tensor), str(spec.target))
+    return weights
+
+
+class _Inputs:
+    """Makes the graph's inputs from the user's arguments. Those that are no tensors are fixed."""
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        graph: Graph,
+        shapes: Mapping[str, Sequence[int | str]],
+        constants: Mapping[str, Any],
+        size_names: Mapping[tuple[int, int], str],
+    ) -> None:
+        self._graph, self._shapes, self._constants = graph, shapes, constants
+        specs = program.graph_signature.input_specs
+        examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
+        self._examples = {
+            spec.arg.name: getattr(spec.arg, "value", examples[spec.arg.name])
+            for spec in specs
+            if spec.kind is InputKind.USER_INPUT
+        }
+        # Placeholders are in lower case, and avoid Python's built-in names by a number.
+        signature = program.module_call_graph[0].signature
+        written = (signature and signature.forward_arg_names) or ()
+        spelling = {f"{name.lower()}{end}": name for end in ("_1", "") for name in written}
+        names = [spelling.get(name, name) for name in self._examples]
+        self._names = dict(zip(self._examples, names, strict=True))
+        if len(set(names)) < len(names):
+            self._names = {name: name for name in self._examples}
+        traced = list(self._examples.values())
+        self._sizes: dict[str, int | str] = {
+            str(traced[at].shape[axis]): name for (at, axis), name in size_names.items()
+        }
+
+    def declare(self) -> dict[str, Any]:
+        """The value of each argument, by the name of its placeholder."""
+        tensors = {
+            self._names[key]: example
+            for key, example in self._examples.items()
+            if isinstance(example, torch.Tensor)
+        }
+        if unknown := {*self._shapes, *self._constants} - tensors.keys():
+            hint = f"the inputs are {', '.join(map(repr, tensors))}"
+            raise UnknownNameError(f"there is no input {min(unknown)!r}", hint=hint)
+        given = {name: np.shape(array) for name, array in self._constants.items()}
+        for name, shape in {**self._shapes, **given}.items():
+            with originating_in(f"input {name!r}"):
+                self._pin(tensors[name], shape)
+        values = {}
+        for key, example in self._examples.items():
+            with originating_in(f"input {self._names[key]!r}"):
+                values[key] = self._value(self._names[key], example)
+        return values
+
+    def _pin(self, example: torch.Tensor, shape: Sequence[int | str]) -> None:
+        fixed = [int(size) if str(size).isdecimal() else None for size in example.shape]
+        if len(shape) != len(fixed) or any(
+            size not in (None, wanted) for size, wanted in zip(fixed, shape, strict=True)
+        ):
+            shown = format_shape("?" if size is None else size for size in fixed)
+            raise ShapeError(
+                f"the shape {format_shape(shape)} does not fit the exported {shown}",
+                hint="sizes are opened by `dynamic_shapes`, when the program is exported",
+            )
+        self._sizes.update(zip(map(str, example.shape), shape, strict=True))
+
+    def _value(self, name: str, example: Any) -> Any:
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
+            raise UnsupportedError("it is a dynamic number", hint="pass it as a tensor")
+        if not isinstance(example, torch.Tensor):
+            return example
+        dtype = element_type(example.dtype)
+        if name in self._constants:
+            return self._graph.constant(np.asarray(self._constants[name], dtype.numpy), name)
+        shape = self._shapes.get(name) or [
+            int(size) if size.isdecimal() else self._sizes.setdefault(size, f"{name}.{axis}")
+            for axis, size in enumerate(map(str, example.shape))
+        ]
+        return self._graph.input(name, shape, dtype)
+
+
+def _declare_outputs(program: ExportedProgram, results: Sequence[Any], region: Region) -> None:
+    specs = program.graph_signature.output_specs
+    returned = [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
+    call = Call(program.graph.output_node(), region)
+    for name, result in zip(_output_names(program.call_spec.out_spec), returned, strict=True):
+        if result is not None and not isinstance(result, str):
+            region.graph.output(name, call.boxed(result))
+
+
+def _output_names(structure: Any) -> list[str]:
+    """The keys and fields that lead to each result, or `output`, `output_0`, `output_1`..."""
+    tree = pytree.tree_unflatten(list(range(structure.num_leaves)), structure)
+    names = []
+    for path, _ in pytree.tree_flatten_with_path(tree)[0]:
+        parts = [re.sub(r"^\['?|'?\]$|^\.", "", str(step)) for step in path]
+        is_named = bool(parts) and not parts[0].isdecimal()
+        names.append("_".join(parts if is_named else ["output", *parts]))
+    return names

@@ -1,0 +1,79 @@
+"""Walks an FX graph, and applies the converter of each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tensorsmith.errors import InternalError, UnsupportedError, originating_in
+from tensorsmith.frontends.torch.call import CONVERTERS, Call, element_type
+from tensorsmith.graph.graph import Value
+from tensorsmith.graph.regions import Region
+from tensorsmith.ir.sizes import format_shape
+
+
+def label(node: torch.fx.Node) -> str:
+    """The path of the module that made the call, and the call's own name."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    return "/".join([*paths[-1:], node.name])
+
+
+def _operator_name(node: torch.fx.Node) -> str:
+    target: Any = node.target
+    name = str(target) if hasattr(target, "namespace") else target.__name__
+    return str(name).removesuffix(".default")
+
+
+def refuse_unsupported(module: torch.fx.GraphModule) -> None:
+    """Name all that is missing at once, so that users need not find out one attempt at a time."""
+    missing: dict[str, list[str]] = {}
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            if node.op == "call_function" and node.target not in CONVERTERS:
+                missing.setdefault(_operator_name(node), []).append(label(node))
+    if missing:
+        raise UnsupportedError(
+            f"unsupported operators: {', '.join(map(_describe, sorted(missing.items())))}"
+        )
+
+
+def _describe(entry: tuple[str, list[str]]) -> str:
+    name, (first, *others) = entry
+    return f"{name} (at {first!r}{f' and {len(others)} more' if others else ''})"
+
+
+def interpret(module: torch.fx.GraphModule, arguments: Sequence[Any], region: Region) -> list[Any]:
+    """Add what `module` does with `arguments` to the graph of `region`, and give its results."""
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = module.get_submodule(node.target)
+        elif node.op == "call_function":
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            origin = f"{_operator_name(node)} {label(node)!r}"
+            with originating_in(origin), region.graph.labelled(label(node)):
+                call = Call(node, region)
+                values[node] = _conform(call, CONVERTERS[node.target](call, *args, **kwargs))
+    results = torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+    return list(results) if isinstance(results, Sequence) else [results]
+
+
+def _conform(call: Call, result: Any) -> Any:
+    """Give `result` the type that PyTorch worked out, and hold it to PyTorch's shape."""
+    example = call.node.meta.get("val")
+    if not isinstance(example, torch.Tensor):
+        return result
+    if result is None and not call.node.users:
+        return None
+    if not isinstance(result, Value):
+        raise UnsupportedError("this result of the operator cannot be computed")
+    if result.ndim != example.ndim or any(
+        isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
+        for ours, theirs in zip(result.shape, example.shape, strict=True)
+    ):
+        raise InternalError(
+            f"got shape {format_shape(result.shape)}, but PyTorch has {format_shape(example.shape)}"
+        )
+    return call.tensor(result, element_type(example.dtype))

@@ -1,0 +1,71 @@
+"""Small, randomly initialised versions of well-known architectures, each at two input sizes."""
+
+import pytest
+import torch
+from torch_cases import as_module, check, tensor
+
+pytestmark = pytest.mark.slow
+
+_STACK = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+_BLOCK = _STACK | {"intermediate_size": 48}
+_TEXT = _BLOCK | {"vocab_size": 100}
+
+
+def text(batch, length):
+    ids = (tensor(batch, length).abs() * 20).long() + 2
+    mask = torch.ones_like(ids)
+    mask[1:, -2:] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def translation(batch, length):
+    return text(batch, length) | {"decoder_input_ids": text(batch, length - 2)["input_ids"]}
+
+
+def images(batch, length):
+    return {"pixel_values": tensor(batch, 3, 8 * length, 64)}
+
+
+def fixed_images(batch, _):
+    return {"pixel_values": tensor(batch, 3, 32, 32)}
+
+
+def speech(batch, length):
+    return {"input_values": tensor(batch, 100 * length)}
+
+
+ARCHITECTURES = {
+    "bert": (text, _TEXT),
+    "roberta": (text, _TEXT),
+    "gpt2": (text, _STACK | {"vocab_size": 100}),
+    "llama": (text, _TEXT | {"num_key_value_heads": 2}),
+    "t5": (translation, {"vocab_size": 100, "d_model": 32, "d_ff": 48, "num_layers": 1}),
+    "vit": (fixed_images, _BLOCK | {"image_size": 32, "patch_size": 8}),
+    "swin": (
+        fixed_images,
+        {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4},
+    ),
+    "resnet": (images, {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}),
+    "convnext": (images, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
+    "wav2vec2": (
+        speech,
+        _BLOCK
+        | {"conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3]}
+        | {"num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architecture(name):
+    transformers = pytest.importorskip("transformers")
+    make_inputs, options = ARCHITECTURES[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, use_cache=False, **options)
+    model = transformers.AutoModel.from_config(config)
+    calls = make_inputs(2, 7), make_inputs(3, 10)
+
+    def function(*inputs):
+        return model(**dict(zip(calls[0], inputs, strict=True))).last_hidden_state
+
+    check(as_module(function, model), *(tuple(call.values()) for call in calls), tolerance=1e-4)
