@@ -191,3 +191,177 @@ typedef const TSLibrary* (*TSLibraryFunction)(void);
 #endif
 
 #endif
+
+/* The loader, for Linux, Android and Apple's systems. Before glibc 2.34, link with -ldl. */
+#if !defined(TS_NO_LOADER) && !defined(TS_HAS_LOADER) && (defined(__unix__) || defined(__APPLE__))
+#define TS_HAS_LOADER
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct TSLoaded {
+  const TSLibrary* library;
+  void* handle;
+} TSLoaded;
+
+/* Names that end with an underscore are private. */
+
+__attribute__((format(printf, 2, 3))) static inline int32_t ts_refuse_(TSError* error,
+                                                                       const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  memset(error, 0, sizeof *error);
+  strcpy(error->kind, "OSError");
+  vsnprintf(error->message, sizeof error->message, format, values);
+  va_end(values);
+  return -1;
+}
+
+/* Where `text` first lies at or after `at`, or else `size`. */
+static inline size_t ts_search_(const char* file, size_t size, size_t at, const char* text) {
+  for (size_t length = strlen(text); at + length <= size; ++at) {
+    if (file[at] == text[0] && !memcmp(file + at, text, length)) return at;
+  }
+  return size;
+}
+
+/* A little-endian field, or 0 beyond the end of the file. */
+static inline uint64_t ts_field_(const char* file, size_t size, uint64_t at, size_t bytes) {
+  uint64_t value = 0;
+  if (at <= size && bytes <= size - at) memcpy(&value, file + at, bytes);
+  return value;
+}
+
+/* The least length that the file's own headers allow, or 0 if it is neither ELF nor Mach-O. */
+static inline uint64_t ts_whole_length_(const char* file, size_t size) {
+  uint64_t magic = ts_field_(file, size, 0, 4), end = 64;
+  if (magic == 0x464c457f) {
+    uint64_t sections = ts_field_(file, size, 58, 2) * ts_field_(file, size, 60, 2);
+    return sections ? ts_field_(file, size, 40, 8) + sections : end;
+  }
+  if (magic != 0xfeedfacf) return 0;
+  for (uint64_t at = 32, left = ts_field_(file, size, 16, 4); left && at < size; --left) {
+    bool is_segment = ts_field_(file, size, at, 4) == 0x19;
+    uint64_t last = ts_field_(file, size, at + 40, 8) + ts_field_(file, size, at + 48, 8);
+    if (is_segment && last > end) end = last;
+    at += ts_field_(file, size, at + 4, 4);
+  }
+  return end;
+}
+
+static inline int32_t ts_check_machine_(const char* triple, int length, const char* path,
+                                        TSError* error) {
+#if defined(__x86_64__)
+  const char* architecture = "x86_64-";
+#elif defined(__aarch64__)
+  const char* architecture = "aarch64-";
+#elif defined(__riscv)
+  const char* architecture = "riscv64-";
+#else
+  const char* architecture = "unknown-";
+#endif
+  if (ts_search_(triple, (size_t)length, 0, architecture) == 0) return 0;
+  return ts_refuse_(error, "%s was compiled for %.*s, and this machine is %.*s", path, length,
+                    triple, (int)strlen(architecture) - 1, architecture);
+}
+
+static inline int32_t ts_check_file_(const char* file, size_t size, const char* path,
+                                     TSError* error) {
+  enum { FORMAT_VERSION = 1, RECORD_HEADER = 32 };
+  uint64_t needed = ts_whole_length_(file, size);
+  size_t start = needed ? ts_search_(file, size, 0, "\x89tensorsmith\r\n\x1a\n") : size;
+  if (start == size && size >= needed) {
+    bool by_tvm = needed && ts_search_(file, size, 0, "__tvm_") < size;
+    return ts_refuse_(error, "%s is not a tensorsmith library%s", path,
+                      by_tvm ? ": it is a library built by TVM" : "");
+  }
+  /* `strip` shortens a library and leaves it whole. Its own headers then vouch for it. */
+  uint64_t recorded = ts_field_(file, size, start + 24, 8);
+  if (size < needed || size - start < RECORD_HEADER || (size < recorded && needed <= start)) {
+    return ts_refuse_(error, "%s is cut short: it has %zu of %llu bytes", path, size,
+                      (unsigned long long)(needed > recorded ? needed : recorded));
+  }
+  unsigned version = (unsigned)ts_field_(file, size, start + 16, 4);
+  if (version > FORMAT_VERSION) {
+    return ts_refuse_(error, "%s has format version %u, expected %d at most", path, version,
+                      (int)FORMAT_VERSION);
+  }
+  const char* key = "\"triple\": \"";
+  size_t triple = ts_search_(file, size, start, key) + strlen(key);
+  size_t end = ts_search_(file, size, triple, "\"");
+  if (end == size || end - triple > 64) return ts_refuse_(error, "%s is damaged", path);
+  return ts_check_machine_(file + triple, (int)(end - triple), path, error);
+}
+
+static inline int32_t ts_validate_(const char* path, struct stat* status, TSError* error) {
+  int descriptor = open(path, O_RDONLY | O_NONBLOCK);
+  if (descriptor < 0) return ts_refuse_(error, "cannot read %s: %s", path, strerror(errno));
+  bool is_file = !fstat(descriptor, status) && S_ISREG(status->st_mode);
+  size_t size = is_file ? (size_t)status->st_size : 0;
+  void* file = size ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : MAP_FAILED;
+  close(descriptor);
+  if (!is_file) return ts_refuse_(error, "cannot read %s: it is a folder or a device", path);
+  if (!size) return ts_refuse_(error, "%s is empty", path);
+  if (file == MAP_FAILED) return ts_refuse_(error, "cannot map %s into memory", path);
+  int32_t result = ts_check_file_((const char*)file, size, path, error);
+  munmap(file, size);
+  return result;
+}
+
+/* `dlopen` returns what it already has under a name, even if the file was replaced since. So the
+ * name that it gets spells out the file's identity, in slashes and dots that lead nowhere. */
+static inline void* ts_open_by_identity_(const char* path, const struct stat* status) {
+  char detour[2 * 128 + 1], *out = detour, spelled[8192];
+  for (int bit = 0; bit < 128; ++bit) {
+    uint64_t word = bit < 64 ? (uint64_t)status->st_dev : (uint64_t)status->st_ino;
+    *out++ = '/';
+    if (word >> (63 - bit % 64) & 1) *out++ = '.';
+  }
+  *out = '\0';
+  const char* slash = strrchr(path, '/');
+  int length = snprintf(spelled, sizeof spelled, "%.*s%s/%s", slash ? (int)(slash - path) : 1,
+                        slash ? path : ".", detour, slash ? slash + 1 : path);
+  return dlopen(length < (int)sizeof spelled ? spelled : path, RTLD_NOW | RTLD_LOCAL);
+}
+
+/* Destroy the library's instances first. */
+static inline void ts_close(TSLoaded* loaded) {
+  if (loaded->handle) dlclose(loaded->handle);
+  memset(loaded, 0, sizeof *loaded);
+}
+
+/* Checks that `path` is a whole library of ours for this machine, and only then loads it. On
+ * failure it returns -1 and fills in `error`. */
+static inline int32_t ts_open(const char* path, TSLoaded* loaded, TSError* error) {
+  struct stat before, after;
+  memset(loaded, 0, sizeof *loaded);
+  if (ts_validate_(path, &before, error)) return -1;
+  loaded->handle = ts_open_by_identity_(path, &before);
+  void* symbol = loaded->handle ? dlsym(loaded->handle, "tensorsmith_library") : NULL;
+  TSLibraryFunction entry;
+  memcpy(&entry, &symbol, sizeof entry);
+  if (!symbol) {
+    const char* reason = dlerror();
+    const char* after_name = reason ? strstr(reason, ": ") : NULL;
+    ts_refuse_(error, "cannot load %s%s", path, after_name ? after_name : "");
+  } else if (stat(path, &after) || after.st_dev != before.st_dev || after.st_ino != before.st_ino) {
+    ts_refuse_(error, "%s was replaced while it was being loaded; try again", path);
+  } else if (entry()->abi_version != TS_ABI_VERSION) {
+    ts_refuse_(error, "%s has ABI version %u, expected %d", path, (unsigned)entry()->abi_version,
+               TS_ABI_VERSION);
+  } else {
+    loaded->library = entry();
+    return 0;
+  }
+  ts_close(loaded);
+  return -1;
+}
+
+#endif
