@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from tensorsmith.errors import ArgumentError
 from tensorsmith.ir.build import all_of, any_of, call, cast, maximum, minimum
@@ -66,14 +67,7 @@ def _window(
 
 def _sliding(window: Window, *, ceil: bool) -> _Regions:
     taps = window.taps()
-
-    def locate(position: Sequence[Expr]) -> tuple[list[Expr], Expr]:
-        padded = window.source(position, taps)
-        place = [index - before for index, before in zip(padded, window.before, strict=True)]
-        inside = (all_of(i >= 0, i < size) for i, size in zip(place, window.sizes, strict=True))
-        return place, all_of(*inside)
-
-    return _Regions(window.pooled(ceil=ceil), taps, locate)
+    return _Regions(window.pooled(ceil=ceil), taps, partial(window.unpadded, taps=taps))
 
 
 def _share(index: Expr, size: Dim, parts: Dim) -> tuple[Expr, Expr]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from tensorsmith.errors import ArgumentError, ShapeError
@@ -17,10 +18,11 @@ from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.sizes import ceil_divide, larger, normal, product, ravel, smaller, unravel
 from tensorsmith.lang.define import compute
-from tensorsmith.lang.reducers import sum_over
+from tensorsmith.lang.loops import Loops
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.convolution import conv
 from tensorsmith.ops.operator import operator, require, require_equal
+from tensorsmith.ops.precision import converted, working_dtype
 from tensorsmith.ops.validate import per_axis, require_rank
 from tensorsmith.ops.windows import Pads, Steps, Window
 
@@ -147,18 +149,19 @@ def fold_blocks(
     if len(sizes) != len(kernel):
         raise ShapeError(f"an image of {len(sizes)} axes cannot have blocks of {len(kernel)}")
     window = Window.over(tuple(sizes), tuple(kernel), strides, pads, dilations)
-    grid, taps, count = window.output(), window.taps(), product(kernel)
+    grid, count = window.output(), product(kernel)
     channels = normal(x.shape[1] // larger(count, 1))
     require_equal(x.shape[1], channels * count, "the elements of a block")
     require_equal(x.shape[2], product(grid), "the number of blocks")
-
-    def element(n: Expr, c: Expr, *place: Expr) -> Expr:
-        position, covered = [], []
-        for at, stride in enumerate(window.strides):
-            start = place[at] + window.before[at] - taps[at] * window.dilations[at]
-            position.append(start // stride)
-            covered += [start >= 0, start % stride == 0, start // stride < grid[at]]
-        term = x[n, c * count + ravel(taps, kernel), ravel(position, grid)]
-        return sum_over(term, axis=taps, where=all_of(*covered))
-
-    return compute((x.shape[0], channels, *sizes), element, "folded")
+    b = Loops("folded")
+    images = b.output((x.shape[0], channels, *sizes), working_dtype(x.dtype))
+    images.fill(0)
+    with ExitStack() as loops:
+        n, c, *rest = (
+            loops.enter_context(b.range(size)) for size in (x.shape[0], channels, *kernel, *grid)
+        )
+        taps, position = rest[: len(kernel)], rest[len(kernel) :]
+        place, inside = window.unpadded(position, taps)
+        with b.if_(inside):
+            images[n, c, *place] += x[n, c * count + ravel(taps, kernel), ravel(position, grid)]
+    return converted(b.finish(), x.dtype)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorsmith.errors import ArgumentError
-from tensorsmith.ir.build import as_condition
+from tensorsmith.ir.build import all_of, as_condition
 from tensorsmith.ir.expr import Axis, Dim, Expr
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import Shape, ceil_divide, larger, normal, smaller
@@ -100,3 +100,10 @@ class Window:
         """The place in the padded input of one tap of the window at `position`."""
         steps = zip(position, self.strides, taps, self.dilations, strict=True)
         return [index * stride + tap * dilation for index, stride, tap, dilation in steps]
+
+    def unpadded(self, position: Sequence[Expr], taps: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+        """The same place in the input itself, and whether it lies inside."""
+        padded = self.source(position, taps)
+        place = [index - before for index, before in zip(padded, self.before, strict=True)]
+        inside = (all_of(i >= 0, i < size) for i, size in zip(place, self.sizes, strict=True))
+        return place, all_of(*inside)
