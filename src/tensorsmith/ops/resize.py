@@ -22,7 +22,7 @@ from tensorsmith.ir.build import (
     minimum,
     select,
 )
-from tensorsmith.ir.dtype import FLOAT32, DType, promote
+from tensorsmith.ir.dtype import FLOAT32, FLOAT64, DType, promote
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.sizes import ceil_divide, estimate, larger, normal, same_size, smaller
 from tensorsmith.lang.define import compute, reduce_axis
@@ -116,9 +116,10 @@ class _Axis:
         i, size, target = (cast(self.real, value) for value in (index, self.size, self.target))
 
         def unscaled(value: Expr) -> Expr:
-            if self.how.reciprocal:
-                return value * (cast(self.real, self.ratio[1]) / cast(self.real, self.ratio[0]))
-            return value / self.scale
+            if not self.how.reciprocal:
+                return value / self.scale
+            above, below = (cast(FLOAT64, part) for part in self.ratio)
+            return value * cast(self.real, below / above)
 
         centred, several = unscaled(i + 0.5) - 0.5, self.target > 1
         if self.region is not None:
