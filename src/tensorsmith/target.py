@@ -142,7 +142,6 @@ def _best_on_this_machine(choices: list[Processor]) -> str:
     return [p.name for p in choices if all(map(_has_feature, p.features))][-1]
 
 
-@cache
 def _has_feature(feature: str) -> bool:
     if flags := _linux_cpu_flags():
         return _CPUINFO_NAMES.get(feature, feature.replace(".", "_")) in flags

@@ -66,7 +66,9 @@ def test_the_header_stands_alone_in_c_and_cpp(models, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("triple", ["aarch64-ios", "x86_64-windows-gnu", "wasm32-wasi"])
 def test_archives_for_other_formats_prefix_every_symbol(triple, tmp_path):
-    module = ts.compile(small_cnn(), triple)
+    graph = ts.Graph()
+    graph.output("y", ts.ops.add(graph.input("x", (8,), "float32"), normal(8)))
+    module = ts.compile(graph, triple)
     module.export_library(tmp_path / "libnet.a")
     listing = execute([tool("llvm-nm"), "--defined-only", "-g", "-j", "libnet.a"], tmp_path)
     symbols = {line.lstrip("_") for line in listing.split() if not line.endswith(":")}

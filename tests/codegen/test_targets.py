@@ -89,7 +89,7 @@ LIBRARIES = {
     "linux-musl": {"libc.so"},
     "linux-android": {"libc.so", "libm.so", "libdl.so"},
     "macos": {"/usr/lib/libSystem.B.dylib"},
-    "ios": {"/usr/lib/libSystem.dylib"},
+    "ios": {"/usr/lib/libSystem.dylib", "/usr/lib/libSystem.B.dylib"},
     "windows-gnu": {"kernel32.dll", "ucrtbase.dll"},
     "wasi": set(),
 }
@@ -100,9 +100,9 @@ LIBRARIES = {
 def test_a_library_has_its_system_s_format_and_imports(triple, tmp_path):
     path, system = tmp_path / "library", triple.partition("-")[2]
     every_function(triple).export_library(path)
-    headers = execute([tool("llvm-objdump"), "-f", "-p", path], tmp_path)
+    headers = execute([tool("llvm-objdump"), "-h" if system == "wasi" else "-p", path], tmp_path)
     assert re.search(f"file format {FORMATS[system.split('-')[0]]}", headers)
-    needed = re.findall(r"(?:NEEDED|DLL Name:) +(\S+)|name (/usr\S+)", headers)
+    needed = re.findall(r"(?:NEEDED|DLL Name:) +(\S+)|name (/usr\S+dylib)", headers)
     assert {"".join(groups) for groups in needed} == LIBRARIES[system]
     if system == "linux-android":
         assert set(re.findall(r"LOAD .* align (\S+)", headers)) == {"2**14"}

@@ -40,9 +40,10 @@ _DL = "dlclose dlopen dlsym"
 _MATH = _both_precisions("fmod", *sorted({f.libm for f in INTRINSICS.values() if f.libm}))
 # The C compiler turns some calls into others.
 _LINUX_MATH = f"{_MATH} {_both_precisions('ldexp', 'sincos')}"
-_DARWIN = f"""{_ISO_C} {_POSIX} {_DL} {_MATH} __chkstk_darwin __cxa_atexit __sincos_stret
-__sincosf_stret _tlv_bootstrap bzero ldexp ldexpf memset_pattern16 pthread_cond_broadcast
-pthread_cond_wait pthread_mutex_lock pthread_mutex_unlock sysctlbyname"""
+_DARWIN = f"""{_ISO_C} {_POSIX} {_DL} {_MATH} __chkstk_darwin __cxa_atexit __exp10 __exp10f
+__sincos_stret __sincosf_stret _tlv_bootstrap bzero ldexp ldexpf memset_pattern16
+pthread_cond_broadcast pthread_cond_wait pthread_mutex_lock pthread_mutex_unlock
+sysctlbyname"""
 _KERNEL32 = """AcquireSRWLockExclusive CloseHandle CreateThread FreeLibrary FreeLibraryAndExitThread
 GetCurrentProcess GetLogicalProcessorInformation GetModuleHandleA GetModuleHandleExA GetProcAddress
 GetProcessAffinityMask QueryPerformanceCounter QueryPerformanceFrequency ReleaseSRWLockExclusive

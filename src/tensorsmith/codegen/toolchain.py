@@ -38,8 +38,6 @@ _KERNEL_FLAGS = (
     "-O2",
     "-ffp-contract=fast",
     "-fno-math-errno",
-    "-fno-builtin-exp10",
-    "-fno-builtin-exp10f",
     "-fno-unroll-loops",
     "-fomit-frame-pointer",
     "-Wno-psabi",

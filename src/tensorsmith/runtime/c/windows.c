@@ -105,10 +105,16 @@ int snprintf(char* out, size_t size, const char* format, ...) {
   return length;
 }
 
-double ldexp(double x, int exponent);
+/* The compiler makes these calls out of others. `volatile` keeps it from doing so here. */
 float ldexpf(float x, int exponent) {
-  volatile double wide = x; /* or the compiler would narrow this to a call of itself */
-  return (float)ldexp(wide, exponent);
+  volatile double wide = x;
+  return (float)__builtin_ldexp(wide, exponent);
+}
+
+void sincos(double x, double* sine, double* cosine) {
+  volatile double same = x;
+  *sine = __builtin_sin(x);
+  *cosine = __builtin_cos(same);
 }
 
 /* The linker sorts thread-local variables between these two, and the loader reads `_tls_used`. */

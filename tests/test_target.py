@@ -1,0 +1,42 @@
+import platform
+
+import pytest
+
+import tensorsmith as ts
+from tensorsmith import target
+
+
+@pytest.mark.parametrize(
+    ("spelling", "triple"),
+    [
+        ("arm64-apple-darwin", "aarch64-macos"),
+        ("x86_64-unknown-linux-musl", "x86_64-linux-musl"),
+        ("riscv64gc-unknown-linux-gnu", "riscv64-linux-gnu"),
+        ("x86_64-pc-windows-msvc", "x86_64-windows-gnu"),
+        ("aarch64-linux", "aarch64-linux-gnu"),
+        ("wasm32-wasip1", "wasm32-wasi"),
+    ],
+)
+def test_common_spellings_name_the_same_target(spelling, triple):
+    assert ts.Target(spelling) == ts.Target(triple)
+
+
+def test_unknown_targets_and_processors_list_the_known_ones():
+    with pytest.raises(ts.Error, match=r"cannot compile for 'mips-linux'.*aarch64-linux-gnu"):
+        ts.Target("mips-linux")
+    with pytest.raises(ts.Error, match="unknown aarch64 processor 'x86-64-v3'; use armv8-a"):
+        ts.Target("aarch64-macos", cpu="x86-64-v3")
+    with pytest.raises(TypeError, match="are strings"):
+        ts.Target(3)
+
+
+def test_a_mac_is_its_own_target(monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    assert ts.Target("cpu") == ts.Target("aarch64-macos")
+
+
+def test_the_processor_is_found_without_linux_s_list(monkeypatch):
+    expected = ts.Target("cpu")
+    monkeypatch.setattr(target, "_linux_cpu_flags", frozenset)
+    assert ts.Target("cpu") == expected
