@@ -22,6 +22,7 @@ from tensorsmith.ir.expr import (
     Const,
     Expr,
     Select,
+    index_constant,
 )
 from tensorsmith.ir.intrinsics import INTRINSICS, REINTERPRET
 
@@ -54,7 +55,7 @@ def as_expr(value: Operand) -> Expr:
 
 def as_index(value: Operand) -> Expr:
     if type(value) is int and -(2**63) <= value < 2**63:
-        return Const(value, INDEX)
+        return index_constant(value)
     expr = as_expr(value)
     if expr.dtype is INDEX:
         return expr

@@ -10,8 +10,9 @@ import itertools
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from tensorsmith.ir.dtype import BOOL, INDEX, DType
 from tensorsmith.ir.operators import Operators
@@ -28,18 +29,28 @@ Dim: TypeAlias = "int | Expr"
 
 _NO_VARIABLES: frozenset[Var] = frozenset()
 _serials = itertools.count(1)
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+# A WeakValueDictionary would do, at several times the cost of making a node.
+_interned: dict[tuple[Any, ...], ref[Any]] = {}
 _interning = threading.RLock()
+
+
+def _forget(key: tuple[Any, ...], dead: ref[Any]) -> None:
+    with _interning:
+        if _interned.get(key) is dead:
+            del _interned[key]
 
 
 class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
         # As keys, 0.0 equals -0.0 and NaN does not equal itself.
         key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
-        node = _interned.get(key)
-        if node is None:
-            with _interning:
-                node = _interned.setdefault(key, super().__call__(*fields))
+        if (known := _interned.get(key)) is not None and (node := known()) is not None:
+            return node
+        node = super().__call__(*fields)
+        with _interning:
+            if (known := _interned.get(key)) is not None and (other := known()) is not None:
+                return other
+            _interned[key] = ref(node, partial(_forget, key))
         return node
 
 
@@ -55,11 +66,13 @@ class Expr(Operators, metaclass=_Interning):
     dtype: DType = field(init=False)
     variables: frozenset[Var] = field(init=False)
     reads_memory: bool = field(init=False)
+    children: tuple[Expr, ...] = field(init=False)
 
     _leaf_reads: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         variables, reads = _NO_VARIABLES, self._leaf_reads
+        self.__dict__["children"] = self._children()
         for child in self.children:
             reads = reads or child.reads_memory
             if not child.variables <= variables:
@@ -69,8 +82,7 @@ class Expr(Operators, metaclass=_Interning):
     def _infer_dtype(self) -> DType:
         return self.children[0].dtype
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return ()
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -105,7 +117,9 @@ class Var(Expr, metaclass=_Unique):
     serial: int = field(init=False, default_factory=lambda: next(_serials))
 
     def __post_init__(self) -> None:
-        self.__dict__.update(dtype=self.type, variables=frozenset([self]), reads_memory=False)
+        self.__dict__.update(
+            dtype=self.type, variables=frozenset([self]), reads_memory=False, children=()
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,8 +145,7 @@ class Binary(Expr):
     left: Expr
     right: Expr
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.left, self.right
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -148,8 +161,7 @@ class Compare(Expr):
     def _infer_dtype(self) -> DType:
         return BOOL.with_lanes(self.left.dtype.lanes)
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.left, self.right
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -167,8 +179,7 @@ class Select(Expr):
     def _infer_dtype(self) -> DType:
         return self.then.dtype
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.condition, self.then, self.otherwise
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -183,8 +194,7 @@ class Cast(Expr):
     def _infer_dtype(self) -> DType:
         return self.type
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return (self.value,)
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -202,8 +212,7 @@ class Call(Expr):
     def _infer_dtype(self) -> DType:
         return self.type
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.arguments
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -222,8 +231,7 @@ class Load(Expr):
     def _infer_dtype(self) -> DType:
         return self.buffer.dtype.with_lanes(self.indices[-1].dtype.lanes if self.indices else 1)
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.indices
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -244,8 +252,7 @@ class Checked(Expr):
     # It can fail, so like a load it must not be moved past the condition that protects it.
     _leaf_reads: ClassVar[bool] = True
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.value, self.condition, *self.details
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -281,8 +288,7 @@ class Reduce(Expr):
     def _infer_dtype(self) -> DType:
         return self.sources[self.position].dtype
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.sources
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -300,8 +306,7 @@ class Ramp(Expr):
     def _infer_dtype(self) -> DType:
         return self.base.dtype.with_lanes(self.lanes)
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.base, self.stride
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -318,8 +323,7 @@ class Broadcast(Expr):
     def _infer_dtype(self) -> DType:
         return self.value.dtype.with_lanes(self.lanes)
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return (self.value,)
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
@@ -335,12 +339,17 @@ class Pack(Expr):
     def _infer_dtype(self) -> DType:
         return self.elements[0].dtype.with_lanes(len(self.elements))
 
-    @property
-    def children(self) -> tuple[Expr, ...]:
+    def _children(self) -> tuple[Expr, ...]:
         return self.elements
 
     def with_children(self, children: Sequence[Expr]) -> Expr:
         return Pack(tuple(children))
+
+
+@lru_cache(maxsize=8192)
+def index_constant(value: int) -> Const:
+    """These are the commonest nodes, and the cache keeps them from being made again and again."""
+    return Const(value, INDEX)
 
 
 TRUE = Const(True, BOOL)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tensorsmith.errors import ArgumentTypeError
@@ -11,12 +12,17 @@ if TYPE_CHECKING:
     from tensorsmith.ir.expr import Expr
 
 
+@cache
+def _builder(name: str) -> Any:
+    # The builders make nodes, whose base class is defined here.
+    from tensorsmith.ir import build
+
+    return getattr(build, name)
+
+
 def _forward(builder: str, *leading: str, swap: bool = False) -> Callable[..., Expr]:
     def method(*operands: Any) -> Expr:
-        # The builders make nodes, whose base class this is.
-        from tensorsmith.ir import build
-
-        result: Expr = getattr(build, builder)(*leading, *(operands[::-1] if swap else operands))
+        result: Expr = _builder(builder)(*leading, *(operands[::-1] if swap else operands))
         return result
 
     return method

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
-from tensorsmith.ir.dtype import INDEX
-from tensorsmith.ir.expr import Binary, Const, Expr, Load, Var
+from tensorsmith.ir.expr import Binary, Const, Expr, Load, Var, index_constant
 
 Monomial: TypeAlias = tuple[Expr, ...]
 
@@ -57,16 +56,18 @@ class Polynomial:
     @staticmethod
     def of(expr: Expr) -> Polynomial:
         """Multiply out the sums and products of `expr`, leaving its atoms as they are."""
-        match expr:
-            case Const(value):
-                return Polynomial.number(int(value))
-            case Binary("+", a, b):
-                return Polynomial.of(a) + Polynomial.of(b)
-            case Binary("-", a, b):
-                return Polynomial.of(a) - Polynomial.of(b)
-            case Binary("*", a, b):
-                return Polynomial.of(a) * Polynomial.of(b)
-        return Polynomial.atom(expr)
+        if not isinstance(expr, Binary) or expr.op not in "+-*":
+            return (
+                Polynomial.number(int(expr.value))
+                if isinstance(expr, Const)
+                else Polynomial.atom(expr)
+            )
+        known: Polynomial | None = expr.__dict__.get("_polynomial")
+        if known is None:
+            a, b = Polynomial.of(expr.left), Polynomial.of(expr.right)
+            known = a * b if expr.op == "*" else a + b if expr.op == "+" else a - b
+            expr.__dict__["_polynomial"] = known
+        return known
 
     @property
     def offset(self) -> int:
@@ -99,11 +100,16 @@ class Polynomial:
         return self * -1
 
     def __sub__(self, other: Polynomial | int) -> Polynomial:
-        return self + -other
+        if isinstance(other, int):
+            return self + -other
+        return _collect([(m, -c) for m, c in other.terms.items()], dict(self.terms))
 
     def __mul__(self, other: Polynomial | int) -> Polynomial:
         if isinstance(other, int):
             return Polynomial({m: c * other for m, c in self.terms.items()} if other else {})
+        for a, b in ((self, other), (other, self)):
+            if len(b.terms) == 1 and () in b.terms:
+                return a * b.terms[()]
         products = (
             (tuple(sorted(m + n, key=age)) if m and n else m or n, c * d)
             for m, c in self.terms.items()
@@ -155,29 +161,30 @@ class Polynomial:
         return _collect(((m, c // common) for m, c in self.terms.items()), {})
 
     def to_expr(self) -> Expr:
-        result: Expr | None = None
-        ordered = sorted(filter(None, self.terms), key=lambda m: [age(atom) for atom in m[::-1]])
-        offset = self.offset
-        if ordered and self.terms[ordered[0]] < 0 < offset:
-            result, offset = Const(offset, INDEX), 0
-        result = _sum(result, tuple([(monomial, self.terms[monomial]) for monomial in ordered]))
-        if result is None:
-            return Const(offset, INDEX)
+        offset, terms = self.offset, frozenset([term for term in self.terms.items() if term[0]])
+        if not terms:
+            return index_constant(offset)
+        result, starts_negative = _sum(terms, None)
+        if starts_negative and offset > 0:
+            return _sum(terms, index_constant(offset))[0]
         if offset:
-            return Binary("+" if offset > 0 else "-", result, Const(abs(offset), INDEX))
+            return Binary("+" if offset > 0 else "-", result, index_constant(abs(offset)))
         return result
 
 
 # Unrolling makes many indices that differ only in their constant term.
 @lru_cache(maxsize=4096)
-def _sum(result: Expr | None, terms: tuple[tuple[Monomial, int], ...]) -> Expr | None:
-    for monomial, coefficient in terms:
+def _sum(terms: frozenset[tuple[Monomial, int]], start: Expr | None) -> tuple[Expr, bool]:
+    """`start` plus `terms` from the oldest on, and whether the first of them is negative."""
+    ordered = sorted(terms, key=lambda term: [age(atom) for atom in term[0][::-1]])
+    result: Any = start
+    for monomial, coefficient in ordered:
         term = reduce(lambda a, b: Binary("*", a, b), monomial)
         scale = coefficient if result is None else abs(coefficient)
         if scale != 1:
-            term = Binary("*", term, Const(scale, INDEX))
+            term = Binary("*", term, index_constant(scale))
         result = term if result is None else Binary("-" if coefficient < 0 else "+", result, term)
-    return result
+    return result, ordered[0][1] < 0
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]], into: dict[Monomial, int]) -> Polynomial:

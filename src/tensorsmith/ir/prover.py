@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 from tensorsmith.ir.expr import Binary, Cast, Checked, Expr, Select, Var
 from tensorsmith.ir.polynomial import Polynomial, age
+from tensorsmith.ir.samples import POINTS, values_at
 
 # Inclusive. The ends are ints or infinities.
 Interval: TypeAlias = tuple[float, float]
@@ -56,8 +58,13 @@ class Prover:
         high: float = 0
         for monomial, coefficient in polynomial.terms.items():
             term: Interval = (coefficient, coefficient)
-            for atom in monomial:
-                term = _multiply(term, self._atom_interval(atom))
+            if len(monomial) == 1:  # Nearly all are, so this is worth a short cut.
+                a, b = self._atom_interval(monomial[0])
+                a, b = a * coefficient, b * coefficient
+                term = (a, b) if coefficient > 0 else (b, a)
+            else:
+                for atom in monomial:
+                    term = _multiply(term, self._atom_interval(atom))
             low, high = low + term[0], high + term[1]
         return low, high
 
@@ -91,8 +98,22 @@ class Prover:
 
     def non_negative(self, polynomial: Polynomial) -> bool:
         """Whether `polynomial >= 0` can be proved."""
+        low, high = self.interval(polynomial)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if any(value is not None and value < 0 for value in values_at(polynomial, self._points)):
+            return False
         self._effort = _EFFORT
         return self._prove(polynomial)
+
+    @cached_property
+    def _points(self) -> list[int]:
+        """The sample points at which all facts hold."""
+        points = list(range(POINTS))
+        for fact in self.facts:
+            values = zip(points, values_at(fact, points), strict=True)
+            points = [point for point, value in values if value is not None and value >= 0]
+        return points
 
     def _prove(self, goal: Polynomial) -> bool:
         goal = goal.tightened()

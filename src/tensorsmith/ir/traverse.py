@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -32,26 +33,35 @@ T = TypeVar("T")
 ExprMap = Callable[[Expr], Expr]
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every distinct subexpression, each before its children, from left to right."""
-    seen: set[Expr] = set()
-    pending = list(reversed(roots))
+def walk(*roots: Expr, seen: set[Expr] | None = None) -> Iterator[Expr]:
+    """Every distinct subexpression, each before its children, from left to right.
+
+    Walks that share the set `seen` skip what an earlier one has visited.
+    """
+    seen = set() if seen is None else seen
+    pending = list(roots[::-1])
     while pending:
         expr = pending.pop()
         if expr not in seen:
             seen.add(expr)
             yield expr
-            pending.extend(reversed(expr.children))
+            pending += expr.children[::-1]
 
 
 def loads(*roots: Expr) -> list[Load]:
-    return [expr for expr in walk(*roots) if isinstance(expr, Load)]
+    found: dict[Expr, None] = {}
+    pending = list(roots[::-1])
+    while pending:
+        expr = pending.pop()
+        if expr.reads_memory and expr not in found:
+            found[expr] = None
+            pending += expr.children[::-1]
+    return [expr for expr in found if isinstance(expr, Load)]
 
 
 def map_children(expr: Expr, function: ExprMap) -> Expr:
-    old = expr.children
-    new = [function(child) for child in old]
-    return expr if all(a is b for a, b in zip(old, new, strict=True)) else expr.with_children(new)
+    new = tuple(map(function, expr.children))
+    return expr if all(map(operator.is_, expr.children, new)) else expr.with_children(new)
 
 
 def rewriter(rule: ExprMap, enter: Callable[[Expr], bool] = lambda _: True) -> ExprMap:

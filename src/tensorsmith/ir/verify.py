@@ -30,18 +30,18 @@ def verify(function: Function, shared: tuple[object, ...] = ()) -> None:
     if isinstance(function, Entry):
         scope -= set(function.outputs)
         body = Block((*function.prologue, body))
-    problem = _first_problem(body, scope)
+    problem = _first_problem(body, scope, set())
     if problem:
         raise InternalError(f"invalid loops in {function.name}: {problem}")
 
 
-def _first_problem(stmt: Stmt, scope: set[object]) -> str | None:
+def _first_problem(stmt: Stmt, scope: set[object], typed: set[Expr]) -> str | None:
     exprs = operands(stmt)
     uses: list[Buffer | Var] = [*named_buffers(stmt), *(v for e in exprs for v in e.variables)]
     for used in uses:
         if used not in scope:
             return f"{used.name} is used outside its scope"
-    for expr in walk(*exprs):
+    for expr in walk(*exprs, seen=typed):
         if not _well_typed(expr):
             return f"`{expr}` is ill-typed"
     match stmt:
@@ -52,11 +52,13 @@ def _first_problem(stmt: Stmt, scope: set[object]) -> str | None:
         case Let(defined) | View(defined) | Reserve(defined) | Output(defined):
             scope.add(defined)
         case For(defined) | Allocate(defined):
-            return _first_problem(stmt.body, scope | {defined})
+            return _first_problem(stmt.body, scope | {defined}, typed)
         case Block(statements):
             inner = set(scope)
-            return next(filter(None, (_first_problem(s, inner) for s in statements)), None)
-    return next(filter(None, (_first_problem(body, set(scope)) for body in bodies(stmt))), None)
+            return next(filter(None, (_first_problem(s, inner, typed) for s in statements)), None)
+    return next(
+        filter(None, (_first_problem(body, set(scope), typed) for body in bodies(stmt))), None
+    )
 
 
 def _well_typed(expr: Expr) -> bool:
