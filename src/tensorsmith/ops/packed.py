@@ -7,6 +7,7 @@ tile reads them. Rows are flattened, so that a tile may cross from one image row
 from __future__ import annotations
 
 from tensorsmith.ir.build import cast, const, select
+from tensorsmith.ir.dtype import INT32, DType
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.sizes import ceil_divide, normal, product, ravel, unravel
@@ -19,60 +20,81 @@ from tensorsmith.ops.windows import Pads, Steps, Window
 
 
 @operator
-def pack_panels(weight: Tensor, width: int, groups: int = 1) -> Tensor:
-    """`weight[..., column]` as `[group, panel, ..., lane]`. Zeros fill each group's last panel."""
-    *lead, columns = weight.shape
+def pack_panels(weight: Tensor, width: int, groups: int = 1, steps: int = 1) -> Tensor:
+    """`weight[..., step, column]` as `[group, panel, ..., step, lane]`, filled up with zeros.
+
+    With `steps`, each lane holds that many consecutive steps of its column.
+    """
+    *lead, depth, columns = weight.shape
     each = normal(columns // groups)
 
     def element(group: Expr, panel: Expr, *rest: Expr) -> Expr:
-        column = panel * width + rest[-1]
-        value = weight(*rest[:-1], group * each + column)
+        *taps, step, lane = rest
+        column = panel * width + lane // steps
+        value = weight(*taps, step * steps + lane % steps, group * each + column)
         return select(simplify(column < each), value, const(0, weight.dtype))
 
-    return compute((groups, ceil_divide(each, width), *lead, width), element, "panels")
+    shape = (groups, ceil_divide(each, width), *lead, depth // steps, width * steps)
+    return compute(shape, element, "panels")
 
 
-def panel_element(panels: Tensor, group: Dim, *indices: Expr) -> Expr:
+def panel_element(panels: Tensor, group: Dim, *indices: Expr, steps: int = 1) -> Expr:
     """The element that was at `indices` before `pack_panels`, counting columns within `group`."""
-    width = panels.shape[-1]
-    return panels(group, indices[-1] // width, *indices[:-1], indices[-1] % width)
+    *taps, step, column = indices
+    width = panels.shape[-1] // steps
+    return panels(
+        group, column // width, *taps, step // steps, column % width * steps + step % steps
+    )
+
+
+def _result_dtype(x: Tensor, steps: int) -> DType:
+    """Operands are paired only where int32 ones were narrowed."""
+    return INT32 if steps > 1 else x.dtype
 
 
 @operator
-def packed_matmul(a: Tensor, panels: Tensor, columns: Dim) -> Tensor:
+def packed_matmul(a: Tensor, panels: Tensor, columns: Dim, steps: int = 1) -> Tensor:
     """`a @ b`, given the panels of the matrix `b`."""
     *lead, depth = a.shape
-    k = reduce_axis(depth)
+    k, dtype = reduce_axis(depth), _result_dtype(a, steps)
 
     def element(row: Expr, f: Expr) -> Expr:
-        return sum_of_products(a(*unravel(row, lead), k), panel_element(panels, 0, k, f), [k])
+        weight = panel_element(panels, 0, k, f, steps=steps)
+        return sum_of_products(a(*unravel(row, lead), k), weight, [k], dtype)
 
     flat = compute((product(lead), columns), element, "product")
     return compute(
-        (*lead, columns), lambda *i: cast(a.dtype, flat[ravel(i[:-1], lead), i[-1]]), "matmul"
+        (*lead, columns), lambda *i: cast(dtype, flat[ravel(i[:-1], lead), i[-1]]), "matmul"
     )
 
 
 @operator
 def packed_conv(
-    x: Tensor, panels: Tensor, filters: Dim, strides: Steps, pads: Pads, dilations: Steps
+    x: Tensor,
+    panels: Tensor,
+    filters: Dim,
+    strides: Steps,
+    pads: Pads,
+    dilations: Steps,
+    steps: int = 1,
 ) -> Tensor:
     """A convolution, given the panels of its weights in the order taps, channels, filters."""
-    groups, _, *kernel, depth, _ = panels.shape
+    groups, _, *kernel, _, _ = panels.shape
     window = Window.over(x.shape[2:], tuple(kernel), strides, pads, dilations)
-    output = window.output()
+    output, depth, dtype = window.output(), panels.shape[-2] * steps, _result_dtype(x, steps)
     pixels, each = (x.shape[0], *output), normal(filters // groups)
     padded, taps, c = window.padded(x, output), window.taps(), reduce_axis(depth, "c")
 
     def element(group: Expr, pixel: Expr, f: Expr) -> Expr:
         n, *position = unravel(pixel, pixels)
         value = padded(n, group * depth + c, *window.source(position, taps))
-        return sum_of_products(value, panel_element(panels, group, *taps, c, f), [*taps, c])
+        weight = panel_element(panels, group, *taps, c, f, steps=steps)
+        return sum_of_products(value, weight, [*taps, c], dtype)
 
     flat = compute((groups, product(pixels), each), element, "product")
 
     def unflatten(n: Expr, f: Expr, *position: Expr) -> Expr:
-        return cast(x.dtype, flat[f // each, ravel((n, *position), pixels), f % each])
+        return cast(dtype, flat[f // each, ravel((n, *position), pixels), f % each])
 
     return compute((x.shape[0], filters, *output), unflatten, "conv")
 

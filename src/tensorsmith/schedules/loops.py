@@ -97,11 +97,13 @@ def gather(stage: Stage, groups: Sequence[Sequence[Axis]]) -> list[Axis | None]:
     return [stage.fuse(*group) if group else None for group in groups]
 
 
-def split_if_any(stage: Stage, loop: Axis | None, factor: int) -> tuple[list[Axis], list[Axis]]:
+def split_if_any(
+    stage: Stage, loop: Axis | None, factor: int, *, peel: bool = True
+) -> tuple[list[Axis], list[Axis]]:
     """The outer and the inner loop as lists, which are empty if there is no loop."""
     if loop is None:
         return [], []
-    outer, inner = stage.split(loop, factor)
+    outer, inner = stage.split(loop, factor, peel=peel)
     return [outer], [inner]
 
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from tensorsmith.ir.expr import Axis, Binary, Const, Expr
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
-from tensorsmith.schedules.contraction import Contraction, accumulate_in_registers
 from tensorsmith.schedules.dataflow import Dataflow, digits
 from tensorsmith.schedules.loops import distribute, gather, in_registers
 from tensorsmith.schedules.machine import CACHE_LINE, Machine, volume
+from tensorsmith.schedules.register_tile import Contraction, accumulate_in_registers
 
 _LARGEST_BATCH = 64
 # Tiles to a task: few where each task reads cached weights, many where they come from memory.
@@ -107,7 +107,7 @@ def _tile_loop(chain: _Chain) -> Axis:
             case Axis():
                 grid.append(digit)
             case Binary("//", Axis() as axis, Const(int(side))):
-                grid.append(store.split(axis, side)[0])
+                grid.append(store.split(axis, side, peel=False)[0])
     (loop,) = gather(store, [grid])
     return store.split(store.leaves[0], nparts=1)[0] if loop is None else loop
 

@@ -9,11 +9,13 @@ from tensorsmith import ops
 from tensorsmith.choices import Decisions
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.rewrite import rewrite
-from tensorsmith.ir.dtype import FLOAT32
+from tensorsmith.ir.dtype import FLOAT32, INT32
+from tensorsmith.ir.expr import Dim
 from tensorsmith.ir.sizes import estimate, format_shape, static_shape
 from tensorsmith.ops.convolution import add_bias
 from tensorsmith.ops.packed import depthwise_conv, pack_panels, packed_conv, packed_matmul
 from tensorsmith.ops.precision import working_dtype
+from tensorsmith.ops.quantization import centre
 from tensorsmith.ops.validate import per_axis
 from tensorsmith.ops.winograd import TILE_SIZES, filter_transform, transform_filters, winograd_conv
 
@@ -30,13 +32,24 @@ class Blocking:
     panel_bytes: int
     winograd: bool = True
     decisions: Decisions = field(default_factory=Decisions)
+    pairs: bool = False  # whether one instruction multiplies and adds pairs of 16-bit integers
 
-    def pack(self, weight: Value, groups: int = 1) -> Value:
+    def pack(self, weight: Value, groups: int = 1, steps: int = 1) -> Value:
         width = self.panel_bytes // working_dtype(weight.dtype).size
         if isinstance(columns := weight.shape[-1], int):
-            width = max(min(width, columns // groups), 1)
-        panels: Value = pack_panels(weight, width, groups)
+            width = min(width, 1 << max(columns // groups - 1, 0).bit_length())
+        narrow = ops.cast(weight, "int16") if steps > 1 else weight
+        panels: Value = pack_panels(narrow, width, groups, steps)
         return panels
+
+    def narrowed(self, x: Value, weight: Value, depth: Dim) -> tuple[Value, int]:
+        """`x` as the product will read it, and how many steps one instruction takes."""
+        source = x.producer.inputs[0] if x.producer and x.producer.operator is centre else x
+        quantized = self.pairs and x.dtype is INT32 and source.dtype.bits == 8
+        if not quantized or weight.data is None or not isinstance(depth, int) or depth % 2:
+            return x, 1
+        fits = weight.data.min(initial=0) > -(2**15) and weight.data.max(initial=0) < 2**15
+        return (ops.cast(x, "int16"), 2) if fits else (x, 1)
 
 
 def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
@@ -47,7 +60,8 @@ def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
         if node.operator is ops.matmul:
             a, b = arguments["a"], arguments["b"]
             if b.ndim == 2 and b.data is not None:
-                return packed_matmul(a, blocking.pack(b), b.shape[1])
+                a, steps = blocking.narrowed(a, b, b.shape[0])
+                return packed_matmul(a, blocking.pack(b, steps=steps), b.shape[1], steps)
         return None
 
     return rewrite(graph, rule)
@@ -57,10 +71,10 @@ def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> A
     x, weight, groups = arguments["x"], arguments["weight"], arguments["groups"]
     geometry = {name: arguments[name] for name in ("strides", "pads", "dilations")}
     filters, rank = weight.shape[0], x.ndim - 2
-    steps = {
+    spacings = {
         step for name in ("strides", "dilations") for step in per_axis(geometry[name], rank, name)
     }
-    fits = groups == 1 and steps == {1} and static_shape(weight.shape[2:]) == (3, 3)
+    fits = groups == 1 and spacings == {1} and static_shape(weight.shape[2:]) == (3, 3)
     allowed = blocking.winograd and x.dtype is FLOAT32 and weight.data is not None
     if fits and allowed and (tile := _chosen_tile(node, weight, blocking)):
         panels = blocking.pack(transform_filters(weight, filter_transform(tile)))
@@ -68,7 +82,10 @@ def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> A
     filters_last = ops.transpose(weight, (*range(2, x.ndim), 1, 0))
     if groups > 1 and static_shape(weight.shape[:2]) == (groups, 1):
         return depthwise_conv(x, filters_last, **geometry)
-    return packed_conv(x, blocking.pack(filters_last, groups), filters, **geometry)
+    x, steps = blocking.narrowed(x, weight, weight.shape[1])
+    return packed_conv(
+        x, blocking.pack(filters_last, groups, steps), filters, **geometry, steps=steps
+    )
 
 
 def algorithm_key(node: Node) -> str:
