@@ -1,5 +1,7 @@
 """Each algorithm that a convolution is rewritten into, against torch."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith import ops
+from tensorsmith.ops.quantization import centre
 
 # name: (operator, input, weight, attributes)
 CASES = {
@@ -108,3 +111,24 @@ def test_half_precision_products_are_summed_in_float32():
     for result in ts.compile(graph).run({"x": np.ones((1, 4096, 1), np.float16)}).values():
         assert result.dtype == np.float16
         assert result.ravel().tolist() == [4096, 4096]
+
+
+def test_quantized_products_take_two_steps_at_once_and_stay_exact():
+    random = np.random.default_rng(0)
+    x = random.choice([0, 1, 254, 255], (1, 34, 7, 5)).astype(np.uint8)
+    first, second = (
+        random.choice([-255, -3, 255], shape).astype(np.int32)
+        for shape in [(22, 34, 3, 3), (22, 19)]
+    )
+    graph = ts.Graph()
+    y = ops.conv(centre(graph.input("x", x.shape, "uint8"), np.array(3, np.uint8)), first, pads=1)
+    z = centre(ops.cast(y, "int8"), None)
+    graph.output("y", y)
+    graph.output("again", ops.conv(z, second.T.reshape(19, 22, 1, 1)))
+    graph.output("z", centre(ops.cast(ops.reshape(y, (35, 22)), "int8"), None) @ second)
+    module = ts.compile(graph)
+    assert ("pmaddwd" in module.get_source()) == (os.uname().machine == "x86_64")
+    y, again, z = module(x)
+    np.testing.assert_array_equal(y, torch_conv(x.astype(np.int32) - 3, first, pads=1))
+    np.testing.assert_array_equal(again, np.einsum("nchw,cf->nfhw", y.astype(np.int8), second))
+    np.testing.assert_array_equal(z, y.reshape(35, 22).astype(np.int8) @ second)
