@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tensorsmith._version import __version__
-from tensorsmith.cli import bench, check, compile, demo, inspect, run  # noqa: A004
+from tensorsmith.cli import bench, check, compile, demo, inspect, profile, run  # noqa: A004
 from tensorsmith.cli.display import printable
 from tensorsmith.errors import Error
 
@@ -25,6 +25,7 @@ app.command("run")(run.command)
 app.command("inspect")(inspect.command)
 app.command("check")(check.command)
 app.command("bench")(bench.command)
+app.command("profile")(profile.command)
 app.command("demo")(demo.command)
 
 

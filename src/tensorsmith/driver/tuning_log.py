@@ -17,7 +17,7 @@ from typing import Any
 
 from tensorsmith.choices import Tuning
 from tensorsmith.errors import ArgumentTypeError, FileError, accessing
-from tensorsmith.files import StrPath, open_file
+from tensorsmith.files import StrPath, open_file, require_writable
 from tensorsmith.target import Target
 
 VERSION = 1
@@ -110,11 +110,17 @@ def read_log(path: StrPath, fits: Callable[[Origin], bool]) -> list[Trial | Gain
     return entries
 
 
-def append(path: StrPath, origin: Origin, entry: Trial | Gain | None) -> None:
-    """Add a line in one write, and wait until it is on disk. None only makes sure of the file."""
+def resume(path: StrPath, origin: Origin) -> list[Trial | Gain]:
+    """The entries from `origin` in a log that is to grow, and is made if it does not exist."""
+    _require_path(path)
+    require_writable(path)
+    with accessing(path, "write"), open(path, "ab"):
+        return read_log(path, lambda other: other == origin)
+
+
+def append(path: StrPath, origin: Origin, entry: Trial | Gain) -> None:
+    """Add a line in one write, and wait until it is on disk."""
     with accessing(path, "write"), open(path, "a+b", buffering=0) as file:
-        if entry is None:
-            return
         kind = "trial" if isinstance(entry, Trial) else "gain"
         fields = {"tensorsmith_tuning": VERSION, "origin": asdict(origin), kind: asdict(entry)}
         # A writer that was killed may have left half a line.
@@ -123,9 +129,13 @@ def append(path: StrPath, origin: Origin, entry: Trial | Gain | None) -> None:
         os.fsync(file.fileno())
 
 
-def _lines(path: StrPath) -> Iterator[tuple[int, bytes]]:
+def _require_path(path: object) -> None:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"a tuning log is given by its path, got {type(path).__name__}")
+
+
+def _lines(path: StrPath) -> Iterator[tuple[int, bytes]]:
+    _require_path(path)
     with open_file(path) as file:
         text = file.read()
     if b'"tensorsmith_tuning"' not in text and not _START.startswith(text.strip()):

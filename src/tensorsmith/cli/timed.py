@@ -1,0 +1,44 @@
+"""What `profile` and `tune` share: a model with its inputs, and a device to time it on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tensorsmith.cli.inputs import read_inputs
+from tensorsmith.cli.options import parse_shapes
+from tensorsmith.runtime.description import Parameter
+
+if TYPE_CHECKING:
+    from tensorsmith.graph.graph import Graph
+    from tensorsmith.profiling.devices import Arrays, Device
+
+Model = Annotated[Path, typer.Argument(help="A model, as `compile` takes it.", readable=False)]
+TuningLog = Annotated[
+    Path | None, typer.Option(metavar="LOG", help="A log that `tune` wrote.", readable=False)
+]
+Winograd = Annotated[bool, typer.Option(help="Allow Winograd's convolution, as in `compile`.")]
+
+
+def read_model(
+    path: Path, shapes: Sequence[str] | None, inputs: Sequence[str] | None
+) -> tuple[Graph, Arrays]:
+    from tensorsmith.frontends import import_model
+    from tensorsmith.profiling.inputs import complete_inputs
+
+    graph = import_model(path, parse_shapes(shapes))
+    parameters = [
+        Parameter(x.name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
+        for x in graph.inputs
+    ]
+    return graph, complete_inputs(graph, read_inputs(inputs, parameters))
+
+
+def open_device(threads: int | None) -> AbstractContextManager[Device]:
+    from tensorsmith.profiling.devices import LocalDevice
+
+    return LocalDevice(threads)

@@ -1,0 +1,1 @@
+"""Measures where a model spends its time, kernel by kernel."""
