@@ -32,6 +32,9 @@ def _broadcast_size(a: Dim, b: Dim) -> Dim:
         return a
     if same_size(a, 1):
         return b
+    for whole, part in ((a, b), (b, a)):
+        if set(_contenders(part)) < set(_contenders(whole)):
+            return whole
     a_stretches, b_stretches = _may_stretch(a, b), _may_stretch(b, a)
     fits = any_of(a == b, all_of(a_stretches, a == 1), all_of(b_stretches, b == 1))
     require(fits, "cannot broadcast size {} with size {}", a, b)

@@ -197,12 +197,10 @@ def pad(
 
     def element(*indices: Expr) -> Expr:
         source = [index - before for index, (before, _) in zip(indices, widths, strict=True)]
+        if mode != "constant":
+            return x(*map(border, source, x.shape, widths))
         inside = (all_of(i >= 0, i < size) for i, size in zip(source, x.shape, strict=True))
-        if mode == "constant":
-            outside = cast(x.dtype, value)
-        else:
-            outside = x(*map(border, source, x.shape, widths))
-        return select(simplify(all_of(*inside)), x(*source), outside)
+        return select(simplify(all_of(*inside)), x(*source), cast(x.dtype, value))
 
     return compute(shape, element, "padded")
 

@@ -78,7 +78,11 @@ RECURSIVE = '<domain: "local", opset_import: ["": 19, "local": 1]> f (x) => (y) 
         ("y = Concat <axis = 0.5> (x, x)", errors.ModelError, "'axis' must be of type int"),
         ("y = Concat (x, x)", errors.ModelError, "'axis' is missing"),
         ("y = Gather (x, x)", errors.ArgumentTypeError, "'y'.*indices must be integers"),
-        ("z = Fancy (x)  y = local.Odd (z)", errors.UnsupportedError, r"Fancy \(at 'z'\), local.Odd"),
+        (
+            "z = Fancy (x)  y = local.Odd (z)",
+            errors.UnsupportedError,
+            r"Fancy \(at 'z'\), local.Odd",
+        ),
         ("y = local.f (x)", errors.UnsupportedError, "nested more than"),
         (nested_branches(25), errors.UnsupportedError, "nested more than 24"),
         (
