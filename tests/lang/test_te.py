@@ -161,7 +161,17 @@ def test_an_intermediate_whose_size_overflows_is_an_error():
     huge = te.compute((n, n), lambda i, j: i + j)
     corner = te.compute((), lambda: huge[n - 1, n - 1])
     with pytest.raises(MemoryError):
+        run([corner], {n: 2**31 - 1}, te.create_schedule)
+    with pytest.raises(ValueError, match="must fit 32 bits"):
         run([corner], {n: 2**32}, te.create_schedule)
+
+
+def test_a_condition_protects_a_division_in_all_lanes():
+    Y = te.compute((16,), lambda i: te.if_then_else(i > 3, 100 // (i - 3), -1))
+    Z = te.compute((64,), lambda i: te.if_then_else(i % 8 != 0, 100 % (i % 8), -1))
+    y, z = run([Y, Z], {})
+    assert y.tolist() == [100 // (i - 3) if i > 3 else -1 for i in range(16)]
+    assert z.tolist() == [100 % (i % 8) if i % 8 else -1 for i in range(64)]
 
 
 def test_extern_calls_a_function_of_the_host():

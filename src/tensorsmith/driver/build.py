@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,13 @@ from tensorsmith.driver.module import CompiledModule, Lowered, make_module, sile
 from tensorsmith.driver.signature import bind_sizes
 from tensorsmith.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.ir.buffer import Buffer
+from tensorsmith.ir.build import all_of
+from tensorsmith.ir.dtype import INDEX
 from tensorsmith.ir.expr import Var
 from tensorsmith.ir.names import Names
 from tensorsmith.ir.program import Entry, Kernel, Program
-from tensorsmith.ir.stmt import Invoke, Output
+from tensorsmith.ir.stmt import Check, Invoke, Output, verbatim
+from tensorsmith.ir.traverse import free_variables
 from tensorsmith.lang.lowering import lower as lowering
 from tensorsmith.lang.lowering.debug import check_accesses
 from tensorsmith.lang.printer import format_tensors
@@ -107,7 +110,17 @@ def _entry(kernel: Kernel, count: int) -> Entry:
     parameters = tuple(outer.values())
     outputs = tuple(b for b in map(outer.get, kernel.outputs) if isinstance(b, Buffer))
     sizes = [var for var in kernel.parameters[count:] if isinstance(var, Var)]
-    prologue = (*bind_sizes(parameters, outputs, sizes), *map(Output, outputs))
+    checks = (*_limit_scalars(parameters), *bind_sizes(parameters, outputs, sizes))
+    prologue = (*checks, *map(Output, outputs))
     return Entry(
         kernel.name, parameters, outputs, Invoke(kernel.name, (*parameters, *sizes)), prologue
     )
+
+
+def _limit_scalars(parameters: Sequence[Buffer | Var]) -> Iterator[Check]:
+    """Proofs assume that indices do not overflow. Memory bounds those that size a tensor."""
+    sizes = set(free_variables(n for p in parameters if isinstance(p, Buffer) for n in p.shape))
+    for var in parameters:
+        if isinstance(var, Var) and var.dtype is INDEX and var not in sizes:
+            message = f"{verbatim(var.name)} is {{}}, but a te.var without a dtype must fit 32 bits"
+            yield Check(all_of(var >= -(2**31), var < 2**31), "ValueError", message, (var,))

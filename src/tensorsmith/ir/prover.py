@@ -20,6 +20,8 @@ ANY: Interval = (-math.inf, math.inf)
 
 # Eliminations per question. The proofs that schedules need take a handful.
 _EFFORT = 60
+# Eliminating a quotient multiplies by its divisor, so with open sizes a goal can grow without end.
+_MOST_FACTORS = 64
 
 
 class Prover:
@@ -116,6 +118,8 @@ class Prover:
         return points
 
     def _prove(self, goal: Polynomial) -> bool:
+        if sum(map(len, goal.terms)) > _MOST_FACTORS:
+            return False
         goal = goal.tightened()
         low, high = self.interval(goal)
         if low >= 0 or high < 0 or self._effort <= 0:

@@ -14,6 +14,7 @@ from tensorsmith.ir.expr import (
     FALSE,
     ONE,
     ZERO,
+    Binary,
     Broadcast,
     Call,
     Checked,
@@ -26,6 +27,7 @@ from tensorsmith.ir.expr import (
     Select,
     Var,
 )
+from tensorsmith.ir.semantics import DIVISIONS
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.simplify_loops import simplify_loops
 from tensorsmith.ir.stmt import Block, For, If, Let, Prefetch, Stmt, Store, block
@@ -181,6 +183,8 @@ class _Widener:
         if isinstance(expr, Load) and expr not in self._certain:
             (index,) = expr.indices
             return self._simplify.proves(all_of(index >= 0, index < expr.buffer.elements))
+        if isinstance(expr, Binary) and expr.op in DIVISIONS and expr.dtype is INDEX:
+            return self._simplify.proves(expr.right != 0)
         return not isinstance(expr, Checked)
 
     def _everywhere(self, condition: Expr) -> Expr:
