@@ -66,6 +66,23 @@ def test_run(folder):
     assert_close(np.load(folder / "y.npz")["scores"], np.maximum(normal(2, 4) @ WEIGHT, 0))
 
 
+def test_weights_apart_from_the_code(folder):
+    succeeds("compile", "model.onnx", "-o", "bare.so", "--params", "bare.params", folder=folder)
+    succeeds(
+        "run", "bare.so", "--params", "bare.params", "-i", "x.npy", "-o", "y.npy", folder=folder
+    )
+    assert_close(np.load(folder / "y.npy"), np.maximum(normal(2, 4) @ WEIGHT, 0))
+
+
+@pytest.mark.parametrize("value", ["[[1,0,0,0]]", "one.npy"])
+def test_an_input_fixed_as_a_constant(folder, value):
+    np.save(folder / "one.npy", np.float32([[1, 0, 0, 0]]))
+    succeeds(
+        "compile", "model.onnx", "-o", "fixed.so", "--constant", f"data={value}", folder=folder
+    )
+    assert_close(ts.load_module(folder / "fixed.so").run({})["scores"], np.maximum(WEIGHT[:1], 0))
+
+
 def test_inspect(folder):
     text = succeeds("inspect", "model.so", folder=folder)
     for line in ("function main", "data: float32[batch, 4]", "scores: float32[batch, 3]", "CC0"):

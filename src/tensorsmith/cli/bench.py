@@ -14,7 +14,7 @@ import typer
 from tensorsmith.cli.display import format_seconds
 from tensorsmith.cli.inputs import Inputs, random_input, read_inputs
 from tensorsmith.cli.models import open_model
-from tensorsmith.cli.options import AsJson, Shapes, Threads, parse_shapes
+from tensorsmith.cli.options import AsJson, Params, Shapes, Threads, parse_shapes
 from tensorsmith.errors import UnknownNameError
 
 _FEWEST_RUNS = 5
@@ -26,6 +26,7 @@ def command(
     ],
     inputs: Inputs = None,
     shape: Shapes = None,
+    params: Params = None,
     threads: Threads = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
     as_json: AsJson = False,
@@ -33,6 +34,8 @@ def command(
     """Time a model. Inputs that are not given are random."""
     shapes = parse_shapes(shape)
     module = open_model(model, shapes, threads)
+    if params is not None:
+        module.load_params(params)
     parameters = module[module.entry_name].inputs
     if unknown := shapes.keys() - {parameter.name for parameter in parameters}:
         hint = f"the inputs are {', '.join(map(str, parameters))}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,6 +18,9 @@ Shapes = Annotated[
     ),
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.  [default: one per core]")]
+Params = Annotated[
+    Path | None, typer.Option(help="The weights of a library that was exported without them.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -15,7 +15,7 @@ import tensorsmith as ts
 from tensorsmith.cli import photos
 from tensorsmith.cli.display import printable
 from tensorsmith.cli.inputs import Inputs, read_inputs
-from tensorsmith.cli.options import Threads
+from tensorsmith.cli.options import Params, Threads
 from tensorsmith.errors import ArgumentError
 from tensorsmith.files import replacing, require_writable
 
@@ -31,6 +31,7 @@ def command(
             "--output", "-o", help="Save the outputs: .npz, or .npy for one.", readable=False
         ),
     ] = None,
+    params: Params = None,
     threads: Threads = None,
     resize: photos.Resize = None,
     crop: photos.Crop = None,
@@ -42,6 +43,8 @@ def command(
 ) -> None:
     """Run a library on the given inputs, and summarize its outputs."""
     module = ts.load_module(library, threads=threads)
+    if params is not None:
+        module.load_params(params)
     function = module[module.entry_name]
     if output is not None:
         if output.suffix == ".npy" and len(function.outputs) != 1:

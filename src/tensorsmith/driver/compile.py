@@ -74,10 +74,15 @@ def compile(  # noqa: A001
     graph = everywhere(rewrite, imported)
     if not graph.outputs:
         raise ModelError("the model has no outputs")
-    blocking = Blocking(Machine(target.processor).panel_bytes, winograd, decisions)
+    blocking = blocking_for(target, winograd, decisions)
     source = {"hash": _fingerprint(graph), "metadata": graph.metadata}
     lower = partial(_lower, graph, target, blocking, source)
     return make_module(lower, target, progress, key=content_key(repr(source), repr(blocking)))
+
+
+def blocking_for(target: Target, winograd: bool, decisions: Decisions) -> Blocking:
+    machine = Machine(target.processor)
+    return Blocking(machine.panel_bytes, winograd, decisions, pairs=machine.has_pair_dot)
 
 
 def optimize(graph: Graph, blocking: Blocking, progress: Progress) -> Graph:

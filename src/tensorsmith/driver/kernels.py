@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from tensorsmith.choices import Decisions
@@ -38,6 +38,7 @@ class KernelTable:
         self._decisions = decisions or Decisions()
         self._names = Names()
         self._sizes = Names()
+        self._by_structure: dict[Hashable, Scheduled] = {}
         self.scheduled: dict[str, Scheduled] = {}
         self.definitions: dict[str, str] = {}
 
@@ -47,6 +48,13 @@ class KernelTable:
 
     def kernel_for(self, group: Group, layouts: Layouts) -> Kernel:
         """A kernel that takes the group's inputs, then its outputs, then sizes."""
+        structure = group.structure(layouts)
+        if structure not in self._by_structure:
+            self._by_structure[structure] = self._schedule(group, layouts)
+        self._by_structure[structure].groups.append(group)
+        return self._by_structure[structure].kernel
+
+    def _schedule(self, group: Group, layouts: Layouts) -> Scheduled:
         inputs, outputs = group.define(layouts)
         text = format_tensors([*inputs, *outputs], _KernelNames(self._sizes))
         key = kernel_key(text)
@@ -57,8 +65,7 @@ class KernelTable:
                 kernel = lower(schedule_for(outputs, machine), [*inputs, *outputs], name)
             self.scheduled[key] = Scheduled(key, kernel, inputs, outputs)
             self.definitions[name] = text
-        self.scheduled[key].groups.append(group)
-        return self.scheduled[key].kernel
+        return self.scheduled[key]
 
 
 def kernel_key(definition: str) -> str:

@@ -7,6 +7,7 @@ normalisation however the exporter spelled it, and attention, whose scores then 
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from tensorsmith.graph.graph import Graph, Node, Value
@@ -51,6 +52,14 @@ class Group:
     def inputs(self) -> list[Value]:
         inner = {value for node in self.nodes for value in node.outputs}
         return list(dict.fromkeys(v for node in self.nodes for v in node.inputs if v not in inner))
+
+    def structure(self, layouts: Layouts) -> Hashable:
+        """Equal for two groups only if `define` gives the same, and far cheaper than that."""
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        places = {value: at for at, value in enumerate(values)}
+        wiring = tuple((node.definition, *map(places.get, node.inputs)) for node in self.nodes)
+        edges = (*self.inputs, *self.outputs)
+        return wiring, tuple((layouts.order(value), value.data is None) for value in edges)
 
     def define(self, layouts: Layouts) -> tuple[list[Tensor], list[Tensor]]:
         """The kernel as one tensor expression, from stored inputs to stored outputs."""

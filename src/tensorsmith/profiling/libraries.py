@@ -9,17 +9,15 @@ from pathlib import Path
 
 from tensorsmith.choices import Decisions, Tuning
 from tensorsmith.codegen.data import Weights
-from tensorsmith.driver.compile import optimize
+from tensorsmith.driver.compile import blocking_for, optimize
 from tensorsmith.driver.host import host_program
 from tensorsmith.driver.kernels import KernelTable, Scheduled
 from tensorsmith.driver.module import Lowered, Progress, make_module, silent
 from tensorsmith.graph.fusion import Group
 from tensorsmith.graph.graph import Graph
-from tensorsmith.graph.passes.algorithms import Blocking
 from tensorsmith.ir.program import Program
 from tensorsmith.ir.stmt import Invoke
 from tensorsmith.profiling.stopwatch import sites, with_stopwatch
-from tensorsmith.schedules.machine import Machine
 from tensorsmith.target import Target
 
 
@@ -74,7 +72,7 @@ def build_timed_model(
 ) -> TimedModel:
     """Compile `graph` as `ts.compile` does, but with a stopwatch."""
     decisions = Decisions(tuning)
-    blocking = Blocking(Machine(target.processor).panel_bytes, winograd, decisions)
+    blocking = blocking_for(target, winograd, decisions)
     graph, table = optimize(graph, blocking, progress), KernelTable(target, decisions)
     program, weights = host_program(graph, table, partial(progress, "scheduling"))
     write_timed(program, target, path, weights.arrays, progress)
