@@ -34,7 +34,9 @@ def layer_norm(x: te.Tensor, scale: te.Tensor, bias: te.Tensor) -> te.Tensor:
     k = te.reduce_axis((0, n))
     total = te.compute(x.shape[:1], lambda i: te.sum(x[i, k], axis=k))
     mean = te.compute(x.shape[:1], lambda i: total[i] / n)
-    squares = te.compute(x.shape[:1], lambda i: te.sum((x[i, k] - mean[i]) * (x[i, k] - mean[i]), axis=k))
+    squares = te.compute(
+        x.shape[:1], lambda i: te.sum((x[i, k] - mean[i]) * (x[i, k] - mean[i]), axis=k)
+    )
     factor = te.compute(x.shape[:1], lambda i: 1 / te.sqrt(squares[i] / n + 1e-5))
     return te.compute(x.shape, lambda i, j: (x[i, j] - mean[i]) * factor[i] * scale[j] + bias[j])
 
@@ -55,7 +57,9 @@ CASES: dict[str, tuple[Callable[..., te.Tensor], list[tuple[int, ...]]]] = {
 }
 
 
-def torch_call(kernel: Callable[..., te.Tensor], arrays: list[Any], threads: int) -> Callable[[], Any]:
+def torch_call(
+    kernel: Callable[..., te.Tensor], arrays: list[Any], threads: int
+) -> Callable[[], Any]:
     """Torch's fastest spelling of each kernel: into a given output wherever it takes one."""
     import torch
 
@@ -129,12 +133,14 @@ def main() -> None:
                     results.append(in_process(__file__, request, threads))
             for name in libraries:
                 ours, *peers = (
-                    statistics.median(run.get(name, np.inf) for run in results) for results in runs.values()
+                    statistics.median(run.get(name, np.inf) for run in results)
+                    for results in runs.values()
                 )
                 cells = [f"{t * 1e3:.2f}" if t < np.inf else "" for t in (ours, *peers)]
                 rows.append([name, threads, *cells, f"{min(peers) / ours:.2f}x"])
     print_table(["Kernel", "Threads", "tensorsmith, ms", "torch", "NumPy", "Speed-up"], rows)
-    print(f"Building a small kernel: {statistics.median(small_build_seconds() for _ in range(5)):.2f} s")
+    seconds = statistics.median(small_build_seconds() for _ in range(5))
+    print(f"Building a small kernel: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def fma_peak() -> Callable[[], float]:
-    """A function that measures one core's multiply-adds a second, on a register tile in the cache."""
+    """A function that measures one core's multiply-adds a second, on a cached register tile."""
     processor = ts.Target().processor
     rows, columns = 6, processor.registers // 8 * processor.vector_bytes // 4
     depth, repeats = 64, 4096

@@ -1,4 +1,4 @@
-"""ResNet-18 in PyTorch with timm's parameter names, so that its published weights load as they are."""
+"""ResNet-18 in PyTorch with timm's parameter names, so that its published weights load."""
 
 import torch
 from huggingface_hub import hf_hub_download

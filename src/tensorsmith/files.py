@@ -15,7 +15,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 
 _SIGNATURES = {
-    b"version https://git-lfs": "a Git LFS pointer, in place of the file that `git lfs pull` fetches",
+    b"version https://git-lfs": "a Git LFS pointer; `git lfs pull` fetches the real file",
     b"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint or an .npz file",
     b"\x80\x02": "a pickle, such as a PyTorch checkpoint",
     b"\x80\x04": "a pickle, such as a PyTorch checkpoint",

@@ -2,7 +2,7 @@
 
 An anchor is a node with a reduction or explicit loops. A kernel is one anchor with its elementwise
 epilogue and the views that they read, or else a chain that works row by row: a softmax or a
-normalisation however the exporter spelled it, and attention, whose scores then never leave the cache.
+normalisation however the exporter spelled it, and attention, whose scores then stay in the cache.
 """
 
 from __future__ import annotations

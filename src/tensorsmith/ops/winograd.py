@@ -26,7 +26,7 @@ from tensorsmith.ops.operator import operator
 from tensorsmith.ops.packed import panel_element
 from tensorsmith.ops.windows import Pads, Window
 
-# The positive points for each tile size. With sqrt(2), F(4, 3) errs less than half as much as with 2.
+# The positive points for each tile size. With sqrt(2), F(4, 3) errs half as much as with 1 and 2.
 _POSITIVE_POINTS = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
 TILE_SIZES = tuple(_POSITIVE_POINTS)
 

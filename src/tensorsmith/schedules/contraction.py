@@ -87,7 +87,7 @@ def _padded(total: Stage, product: Contraction, multiple: int) -> tuple[Stage, C
 
 @dataclass(frozen=True, eq=False)
 class _Loops:
-    """The loops whose one iteration is a task, a band and a register tile. The first two may be absent."""
+    """The loops over tasks and over bands, where there are any, and over register tiles."""
 
     task: list[Axis]
     band: list[Axis]
@@ -137,7 +137,7 @@ def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[St
 
 
 def _task_of(stage: Stage) -> tuple[Stage, Axis] | None:
-    """The loop around the band in which `stage` is computed, so that all bands share one packing."""
+    """The loop around the band in which `stage` is computed: all its bands share one packing."""
     host, band = stage.site or (stage, None)
     outside = list(itertools.takewhile(lambda axis: axis is not band, host.leaves))
     return (host, outside[-1]) if stage.site and outside else None

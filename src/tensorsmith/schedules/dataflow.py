@@ -6,8 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import Axis, Binary, Call, Expr, Load, Select
+from tensorsmith.ir.expr import Axis, Binary, Call, Expr, Load, Select, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import estimate, normal, ravel, same_size
 from tensorsmith.ir.traverse import substitute, walk
@@ -24,7 +25,7 @@ class Dataflow:
         self.schedule = schedule
         self.scheduled: set[Stage] = set()
         self._ops: dict[Stage, ComputeOp] = {}
-        self._orders: dict[Tensor, list[int]] = {}
+        self._orders: dict[Buffer, tuple[int, ...]] = {}
         for stage in reversed(schedule.stages):
             if not isinstance(stage.op, ComputeOp):
                 continue
@@ -54,7 +55,7 @@ class Dataflow:
         """Give `stage` an accumulator, and return that."""
         definition = self._ops[stage]
         cache = self.schedule[self.schedule.cache_write(stage.op.outputs, "local")[0]]
-        axes = dict(zip(definition.axis, cache.op.axis, strict=True))
+        axes = dict[Var, Expr](zip(definition.axis, cache.op.axis, strict=True))
         self._ops[cache] = replace(cache.op, body=rebind(definition.body, axes))
         self._ops[stage] = _simplified(stage.op, stage.op.body)
         return cache
@@ -66,7 +67,7 @@ class Dataflow:
         return [reader for reader in self._ops if self.reads(reader, stage)]
 
     def producer(self, load: Load) -> Stage | None:
-        """The compute that `load` reads, unless it reads an argument or the work of explicit loops."""
+        """The compute that `load` reads, unless that is an argument or the work of loops."""
         stage = self.schedule[load.buffer] if isinstance(load.buffer, Tensor) else None
         return stage if stage in self._ops else None
 
@@ -81,8 +82,8 @@ class Dataflow:
         return readers[0] if len(readers) == 1 and self.is_movable(stage) else None
 
     def row_chain(self, last: Stage, axes: Iterable[Axis]) -> tuple[list[Stage], set[Axis]]:
-        """The unscheduled stages that feed only `last` and keep some of its `axes`, consumers first,
-        and the axes that they all keep. A stage keeps an axis if it is only read at that position."""
+        """The unscheduled stages that feed only `last` and keep some of its `axes`, and the axes
+        that they all keep. A stage keeps an axis if it is only ever read at that position."""
         shared = {axis for axis in axes if not is_unit(axis)}
         own: dict[Stage, dict[Axis, Axis]] = {last: {axis: axis for axis in shared}}
         for stage in reversed(self.stages):
@@ -107,11 +108,12 @@ class Dataflow:
     def store_as(self, stage: Stage, axes: Sequence[Axis]) -> None:
         stage.reorder_storage(*axes)
         places = {axis: at for at, axis in enumerate(stage.op.axis)}
-        self._orders.update(dict.fromkeys(stage.op.outputs, [places[axis] for axis in axes]))
+        order = tuple(places[axis] for axis in axes)
+        self._orders.update(dict.fromkeys(stage.op.outputs, order))
 
     def offset(self, load: Load) -> Expr:
         """Where in its tensor's memory `load` reads."""
-        order = self._orders.get(load.buffer) or range(load.buffer.ndim)  # type: ignore[call-overload]
+        order = self._orders.get(load.buffer) or range(load.buffer.ndim)
         shape = [load.buffer.shape[at] for at in order]
         return simplify(ravel([load.indices[at] for at in order], shape))
 
@@ -120,7 +122,7 @@ class Dataflow:
         offset = self.offset(load)
         if axis not in offset.variables:
             return 0
-        origin = {var: as_index(0) for var in offset.variables if isinstance(var, Axis)}
+        origin: dict[Var, Expr] = {v: as_index(0) for v in offset.variables if isinstance(v, Axis)}
         step = substitute(offset, {**origin, axis: as_index(1)}) - substitute(offset, origin)
         size = normal(step)
         return abs(size) if isinstance(size, int) else estimate(size)

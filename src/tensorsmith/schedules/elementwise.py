@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import Axis, Expr, Load
+from tensorsmith.ir.expr import Axis, Expr, Load, Var
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.traverse import rewriter, substitute
 from tensorsmith.lang.stage import Stage
@@ -70,6 +70,6 @@ def _run_together(flow: Dataflow, stage: Stage, outer: Axis, inner: Axis) -> boo
         )
 
     simplify = Simplifier()
-    merged = {outer: as_index(0), inner: outer * inner.extent + inner}
+    merged: dict[Var, Expr] = {outer: as_index(0), inner: outer * inner.extent + inner}
     flat = map(rewriter(flatten), flow.op(stage).body)
     return all(simplify(substitute(value, merged)) is simplify(value) for value in flat)

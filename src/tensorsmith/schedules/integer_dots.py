@@ -19,7 +19,8 @@ TS_INLINE void {name}(const int16_t* pair, const int16_t* pairs, int32_t* sums) 
   typedef uint32_t Sums __attribute__((vector_size({bytes}), aligned(4), may_alias));
   uint32_t both;
   __builtin_memcpy(&both, pair, sizeof both);
-  *(Sums*)sums += (Sums)__builtin_ia32_pmaddwd{bits}((Pairs)((Sums){{0}} + both), *(const Pairs*)pairs);
+  Pairs repeated = (Pairs)((Sums){{0}} + both);
+  *(Sums*)sums += (Sums)__builtin_ia32_pmaddwd{bits}(repeated, *(const Pairs*)pairs);
 }}
 """
 

@@ -16,7 +16,7 @@ _SHORT_REDUCTION = 6
 
 
 def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
-    """Share the outermost of the adjacent `loops` among threads. Gives the loops as they are then."""
+    """Share the outermost of the adjacent `loops` among threads. Gives the loops after that."""
     if work < PARALLEL_WORK or not loops or stage.site:
         return list(loops)
 
@@ -30,7 +30,7 @@ def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
 
 
 def unroll_reduction(stage: Stage, machine: Machine) -> None:
-    """Write out the innermost reduction axes if they are short, and else a few steps of the last."""
+    """Write out the innermost reduction axes if they are short, else a few steps of the last."""
     steps = 1
     for axis in reversed(stage.op.reduce_axis):
         if not isinstance(axis.extent, int) or steps * axis.extent > _SHORT_REDUCTION:

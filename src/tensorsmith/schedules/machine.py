@@ -43,7 +43,7 @@ class Machine:
         return self.tile_vectors * self.processor.vector_bytes
 
     def tile_rows(self, rows: Dim) -> int:
-        """The height of a register tile: as tall as registers allow, unless that leaves a thin tail."""
+        """A register tile is as tall as registers allow, unless that leaves a thin tail."""
         tallest = (self.processor.registers - 1) // self.tile_vectors - 1
         if not isinstance(rows, int):
             return self.choices.pick("tile rows", tallest, range(3, tallest))

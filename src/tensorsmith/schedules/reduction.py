@@ -154,5 +154,6 @@ def reduce_in_lanes(
         (axis,) = stage.op.reduce_axis
     for merging in (*partials[1:], stage):
         merging.unroll(merging.op.reduce_axis[-1])
-    for partial in reversed(partials) if site else ():
-        partial.compute_at(*site)
+    if site:
+        for partial in reversed(partials):
+            partial.compute_at(*site)

@@ -65,7 +65,7 @@ def _is_small(axis: Axis) -> bool:
 
 
 def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
-    """Schedule the chain around `stage`, if it is the contraction of one. Gives the stages taken."""
+    """Schedule the chain whose contraction is `stage`, if any. Gives the stages that it took."""
     chain = _Chain.around(flow, stage)
     if chain is None:
         return []
