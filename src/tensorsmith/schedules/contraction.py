@@ -173,7 +173,7 @@ class _Blocks:
             return _Blocks(count if count < panels or streams else None, streams=streams)
         # Each block of rows packs for itself, so columns are the cheaper source of tasks.
         wanted = -(-_PACKING_TASKS // max(volume(product.batch), 1))
-        per_block = min(fitting, max(panels // wanted, _FEWEST_PACKED_PANELS))
+        per_block = min(fitting, max(-(-panels // wanted), _FEWEST_PACKED_PANELS))
         per_block = pick("panels to a block", per_block, counts)
         row_blocks = min(-(-wanted * per_block // max(panels, 1)), product.rows // _MANY_ROWS)
         tiles = -(-product.rows // (height * row_blocks)) if row_blocks > 1 else None

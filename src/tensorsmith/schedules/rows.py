@@ -6,7 +6,9 @@ Each row goes through all the stages while it is in the cache, so memory is pass
 from __future__ import annotations
 
 from tensorsmith.ir.expr import Axis
+from tensorsmith.ir.sizes import estimate
 from tensorsmith.lang.stage import Stage
+from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.dataflow import Dataflow, is_unit
 from tensorsmith.schedules.elementwise import in_vectors, memory_order, source_order
 from tensorsmith.schedules.loops import distribute, unroll_reduction
@@ -46,7 +48,20 @@ def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]
         if site:
             member.compute_at(*site)
         _inside_row(flow, member, machine, site)
+    if rows and not stage.site and axes[-1] not in shared:
+        # Only the first stage of a row reads memory, which would otherwise idle during the rest.
+        for tensor in _large_inputs(flow, [stage, *members], volume(axes), machine):
+            stage.prefetch(tensor, rows[-1], 1)
     return [stage, *members]
+
+
+def _large_inputs(
+    flow: Dataflow, stages: list[Stage], elements: int, machine: Machine
+) -> list[Tensor]:
+    """The arguments that are as large as the result and too large to be in the cache."""
+    read = dict.fromkeys(tensor for stage in stages for tensor in flow.op(stage).input_tensors)
+    whole = (t for t in read if t.op.is_placeholder and estimate(t.elements) == elements)
+    return [t for t in whole if elements * t.dtype.size > machine.processor.l2_bytes]
 
 
 def _inside_row(
