@@ -130,7 +130,8 @@ def _tile(
 
 def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[Stage]:
     """The stages that make the left operand row by row, as the softmax does in attention."""
-    if product.row is None:
+    # The tails of an open size would multiply those of every stage inside.
+    if product.row is None or not isinstance(product.row.extent, int):
         return []
     chain, shared = flow.row_chain(total, [product.row])
     return chain if shared else []
