@@ -13,6 +13,7 @@ import tensorsmith as ts
 from tensorsmith.cli.display import format_bytes, printable, showing_progress
 from tensorsmith.cli.inputs import read_array
 from tensorsmith.cli.options import Shapes, parse_shapes
+from tensorsmith.cli.timed import TuningLog
 from tensorsmith.errors import ArgumentError
 from tensorsmith.files import require_writable
 
@@ -46,6 +47,7 @@ def command(
     winograd: Annotated[
         bool, typer.Option(help="Faster 3x3 convolutions, which spread a NaN over a 4x4 tile.")
     ] = True,
+    tuning: TuningLog = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but errors.")] = False,
 ) -> None:
     """Compile a model into a library."""
@@ -62,6 +64,7 @@ def command(
             shapes=parse_shapes(shape),
             constants=_constants(constant or []),
             winograd=winograd,
+            tuning=tuning,
             progress=progress,
         )
         module.export_library(output, params=params, graph=graph)

@@ -147,6 +147,8 @@ def _entry(fields: dict[str, Any]) -> Trial | Gain:
     entry: Trial | Gain
     if "trial" in fields:
         entry = Trial(**fields["trial"])
+        if not isinstance(entry.key, str) or not isinstance(entry.threads, int):
+            raise ValueError("a value is out of place")
         choices, numbers = [entry.choices], [] if entry.ratio is None else [entry.ratio]
     else:
         entry = Gain(**fields["gain"])

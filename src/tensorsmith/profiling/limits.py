@@ -14,11 +14,12 @@ from tensorsmith.ir.build import as_index
 from tensorsmith.ir.dtype import FLOAT32
 from tensorsmith.ir.expr import Var
 from tensorsmith.ir.program import Entry, Kernel, Program
+from tensorsmith.ir.sizes import round_up
 from tensorsmith.ir.stmt import Allocate, For, Invoke, Stmt, block
 from tensorsmith.lang.lowering.lower import lower
 from tensorsmith.profiling.devices import Device, Job
 from tensorsmith.profiling.libraries import write_timed
-from tensorsmith.schedules.machine import Machine
+from tensorsmith.schedules.machine import CACHE_LINE, Machine
 
 _FOOTPRINTS = (512 << 10, 2 << 20, 8 << 20, 32 << 20, 128 << 20)
 _TASKS = 128
@@ -68,7 +69,7 @@ def _fill(data: Buffer) -> Kernel:
 
 def _multiply(rows: int, columns: int) -> Kernel:
     """Register tiles whose operands never leave the first-level cache."""
-    data = te.placeholder((_DEPTH, rows + columns))
+    data = te.placeholder((_DEPTH, round_up(rows + columns, CACHE_LINE // FLOAT32.size)))
     again, k = te.reduce_axis((0, _ROUNDS)), te.reduce_axis((0, _DEPTH))
     tiles = te.compute(
         (_TASKS, rows, columns),
