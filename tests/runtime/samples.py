@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from support import normal
-from tensorsmith import te
 
 import tensorsmith as ts
+from tensorsmith import te
 from tensorsmith.runtime.description import MAGIC
 from tensorsmith.target import this_machine
 
@@ -34,7 +34,11 @@ def kernels():
     scaled = te.extern(a.shape, [a], lambda x, y: te.call_packed("sample.scale", x[0], y[0], 3))
     table = te.compute((n, n), lambda i, j: a[i] * a[j], name="table")
     functions = []
-    for name, tensors in {"add": [a, b, c], "through_host": [a, scaled], "outer": [a, table]}.items():
+    for name, tensors in {
+        "add": [a, b, c],
+        "through_host": [a, scaled],
+        "outer": [a, table],
+    }.items():
         result = tensors[-1]
         schedule = te.create_schedule(result.op)
         if result is not scaled:
