@@ -4,12 +4,16 @@ python benchmarks/call_overhead.py
 """
 
 import importlib.util
+import shutil
+import subprocess
+import tempfile
 import timeit
+from pathlib import Path
 
 import numpy as np
 
 import tensorsmith as ts
-from tensorsmith import te
+from tensorsmith import runtime, te
 
 
 def vector_add():
@@ -24,6 +28,18 @@ def best(statement, **names):
     return min(timeit.repeat(statement, globals=names, number=2000, repeat=25)) / 2000
 
 
+def from_cpp(module):
+    source, include = (
+        Path(__file__).with_suffix(".cpp"),
+        Path(runtime.__file__).with_name("include"),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        module.export_library(f"{folder}/add.so")
+        flags = ["-std=c++17", "-O2", f"-I{include}", "-ldl", "-pthread"]
+        subprocess.run(["c++", source, *flags, "-o", f"{folder}/calls"], check=True)
+        return float(subprocess.check_output([f"{folder}/calls", f"{folder}/add.so"]))
+
+
 def main():
     module = vector_add()
     add = module["add"]
@@ -31,13 +47,15 @@ def main():
     tensors = {name: ts.tensor(array) for name, array in arrays.items()}
     native = module.time_evaluator("add", ts.cpu(), repeat=25, min_repeat_ms=2)
     rows = {
-        "from native code": native(*arrays.values()).min,
+        "through the C table": native(*arrays.values()).min,
         "add(a, b, c), NumPy": best("add(a, b, c)", add=add, **arrays),
         "add(a, b), NumPy": best("add(a, b)", add=add, **arrays),
         "module.run, NumPy": best("run({'a': a, 'b': b})", run=module.run, **arrays),
         "add(a, b, c), ts.Tensor": best("add(a, b, c)", add=add, **tensors),
         "np.add(a, b, c), for scale": best("add(a, b, c)", add=np.add, **arrays),
     }
+    if shutil.which("c++"):
+        rows["add(a, b, c), C++"] = from_cpp(module)
     if importlib.util.find_spec("torch"):
         import torch
 

@@ -29,12 +29,14 @@ static void print_top_five(const std::vector<float>& logits, const std::string& 
 
   std::vector<size_t> ranking(logits.size());
   std::iota(ranking.begin(), ranking.end(), 0);
-  std::sort(ranking.begin(), ranking.end(), [&](size_t a, size_t b) { return logits[a] > logits[b]; });
+  std::sort(ranking.begin(), ranking.end(),
+            [&](size_t a, size_t b) { return logits[a] > logits[b]; });
   auto power = [&](size_t at) { return std::exp(logits[at] - logits[ranking[0]]); };
   float total = 0;
   for (size_t at : ranking) total += power(at);
   ranking.resize(std::min<size_t>(ranking.size(), 5));
-  for (size_t at : ranking) std::printf("%.3f  %3zu  %s\n", power(at) / total, at, labels[at].c_str());
+  for (size_t at : ranking)
+    std::printf("%.3f  %3zu  %s\n", power(at) / total, at, labels[at].c_str());
 }
 
 int main(int argc, char** argv) try {

@@ -48,7 +48,8 @@ static void threads() {
     callers.emplace_back([&, i, data, serial = classify(model, data)] {
       for (int round = 0; round < 40; ++round) {
         CHECK(classify(model, data) == serial && squares_right(outer, i));
-        FAILS("TypeError", "got " + std::to_string(i + 3), outer.call(std::vector<ts::Value>(i + 3)));
+        FAILS("TypeError", "got " + std::to_string(i + 3),
+              outer.call(std::vector<ts::Value>(i + 3)));
         if (i < 2) model.load_params(ts::Bytes(params));
       }
     });
@@ -73,7 +74,8 @@ static void forks() {
 
   std::atomic<bool> stop = false;
   std::thread caller([&] {
-    ts::Tensor x = ts::Tensor::from_vector(Floats(900), {900}), table = ts::Tensor::empty<float>({900, 900});
+    ts::Tensor x = ts::Tensor::from_vector(Floats(900), {900}),
+               table = ts::Tensor::empty<float>({900, 900});
     while (!stop) (*outer)(x, table);
   });
   for (int i = 0; i < 30; ++i) CHECK(child_succeeds());
@@ -127,9 +129,27 @@ static void affinity() {
 
 // The result has no spare capacity, so that a sanitizer sees any read beyond it.
 static std::vector<char> damaged(std::string text, size_t span, std::mt19937& random) {
-  static const std::string pieces[] = {
-      "0", "1", "2", "7", "-1", "99999999999", "[", "]", "{", "}", ",", "\"", "\\ud83d", "[]", "", 
-      "null", std::string(1, '\0'), "\xff", "\x01", "\x40", "\xff\xff\xff\xff\xff\xff\xff\x7f"};
+  static const std::string pieces[] = {"0",
+                                       "1",
+                                       "2",
+                                       "7",
+                                       "-1",
+                                       "99999999999",
+                                       "[",
+                                       "]",
+                                       "{",
+                                       "}",
+                                       ",",
+                                       "\"",
+                                       "\\ud83d",
+                                       "[]",
+                                       "",
+                                       "null",
+                                       std::string(1, '\0'),
+                                       "\xff",
+                                       "\x01",
+                                       "\x40",
+                                       "\xff\xff\xff\xff\xff\xff\xff\x7f"};
   for (int edits = 1 + random() % 3; edits--;) {
     size_t at = random() % std::min(span, text.size());
     const std::string& piece = pieces[random() % std::size(pieces)];
@@ -175,7 +195,8 @@ static void fuzz_graphs() {
 static void fuzz_params() {
   ts::GraphExecutor executor(contents("graph.json"), load("graph.so", 1));
   ts::Module model = load("apart.so", 1);
-  for (auto [module, name] : {std::pair<ts::Module, std::string>{executor, "graph"}, {model, "apart"}}) {
+  for (auto [module, name] :
+       {std::pair<ts::Module, std::string>{executor, "graph"}, {model, "apart"}}) {
     std::string params = contents(name + ".params");
     for (size_t span : {size_t{300}, params.size()}) {
       fuzz(params, span, [module = module](auto bytes) { module.load_params(ts::Bytes(bytes)); });

@@ -8,7 +8,8 @@
 static void tensors() {
   const int16_t elements[] = {1, 2, 3, 4, 5, 6};
   ts::Tensor view = ts::Tensor::borrow(elements, {2, 3});
-  CHECK(view.size() == 6 && view.dtype().name() == "int16" && view.data<const int16_t>() == elements);
+  CHECK(view.size() == 6 && view.dtype().name() == "int16" &&
+        view.data<const int16_t>() == elements);
   FAILS("ValueError", "read-only", view.data<int16_t>());
   FAILS("TypeError", "int16, not float32", view.to_vector<float>());
   FAILS("ShapeError", "2 elements, expected 3", ts::Tensor::from_vector(Floats{1, 2}, {3}));
@@ -20,7 +21,8 @@ static void tensors() {
   transposed.strides = strides;
   CHECK(ts::Tensor(transposed).to_vector<int16_t>() == std::vector<int16_t>{1, 4, 2, 5, 3, 6});
 
-  DLManagedTensor* managed = ts::Tensor::from_vector(Floats{1, 2}, {1, 2}).to_dlpack<DLManagedTensor>();
+  DLManagedTensor* managed =
+      ts::Tensor::from_vector(Floats{1, 2}, {1, 2}).to_dlpack<DLManagedTensor>();
   CHECK(managed->dl_tensor.dtype.code == kDLFloat && managed->dl_tensor.strides[0] == 2);
   CHECK(ts::Tensor::from_dlpack(managed).to_vector<float>() == Floats{1, 2});
   CHECK(ts::Tensor::from_dlpack(view.to_dlpack<DLManagedTensorVersioned>()).is_read_only());
@@ -98,7 +100,8 @@ static void executor() {
   packed.get_function("set_input")("data", image());
   packed.get_function("run")();
   ts::Function get_output = packed.get_function("get_output");
-  FAILS("ShapeError", "(1, 256), expected (1, 5)", get_output(0, ts::Tensor::empty<float>({1, 256})));
+  FAILS("ShapeError", "(1, 256), expected (1, 5)",
+        get_output(0, ts::Tensor::empty<float>({1, 256})));
   CHECK(are_the_logits(get_output(0).as<ts::Tensor>().to_vector<float>()));
   FAILS("KeyError", "load_params, set_input", packed.get_function("set_out"));
 

@@ -9,9 +9,8 @@ static const char* role(const TSParameter* parameter) {
 
 static int32_t wrong_shape(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
                            const char* expected) {
-  return ts_raise(error, "ShapeError", "%s '%s' has shape %s, expected %s",
-                  role(parameter), parameter->name, ts_shape_text(tensor->ndim, tensor->shape).text,
-                  expected);
+  return ts_raise(error, "ShapeError", "%s '%s' has shape %s, expected %s", role(parameter),
+                  parameter->name, ts_shape_text(tensor->ndim, tensor->shape).text, expected);
 }
 
 int64_t ts_dense_bytes(TSDataType dtype, int32_t ndim, const int64_t* shape) {
@@ -29,8 +28,9 @@ static int32_t check_tensor(TSError* error, const TSParameter* parameter, const 
                     parameter->name, ts_dtype_text(dtype).text, ts_dtype_text(wanted).text);
   }
   if (tensor->device.type != TS_CPU) {
-    return ts_raise(error, "ValueError", "%s '%s' is on a device of DLPack type %d, expected the CPU",
-                    role(parameter), parameter->name, tensor->device.type);
+    return ts_raise(error, "ValueError",
+                    "%s '%s' is on a device of DLPack type %d, expected the CPU", role(parameter),
+                    parameter->name, tensor->device.type);
   }
   if (tensor->ndim > 0 && !tensor->shape) {
     return ts_raise(error, "ValueError", "%s '%s' has no shape", role(parameter), parameter->name);
@@ -95,13 +95,15 @@ static int32_t wrong_count(TSContext* context, const TSFunction* function, int32
                   function->name, wanted, names.text, count);
 }
 
-int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
+int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* values,
+                          int32_t count) {
   const TSFunction* function = frame->function;
   bool inputs_only = frame->allocator || frame->output_sizes;
   if (inputs_only && function->needs_outputs) {
-    return ts_raise(&context->error, "TypeError",
-                    "the inputs of %s do not determine the sizes of its outputs; pass the outputs too",
-                    function->name);
+    return ts_raise(
+        &context->error, "TypeError",
+        "the inputs of %s do not determine the sizes of its outputs; pass the outputs too",
+        function->name);
   }
   int32_t wanted = 0, optional = 0;
   for (int32_t i = 0; i < function->count; ++i) {
@@ -118,7 +120,8 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
     *argument = (TSArgument){0};
     if (inputs_only && parameter->is_output) continue;
     optional_seen += parameter->is_optional;
-    const TSValue* value = parameter->is_optional && optional_seen > optional_given ? NULL : values++;
+    const TSValue* value =
+        parameter->is_optional && optional_seen > optional_given ? NULL : values++;
     if (parameter->is_optional && (!value || value->tag == TS_TAG_NONE)) {
       const TSDefault* fallback = &function->defaults[optional_seen - 1];
       argument->data = (char*)frame->weights + fallback->offset;

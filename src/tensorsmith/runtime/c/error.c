@@ -57,9 +57,9 @@ TSText ts_dtype_text(TSDataType dtype) {
   static const char* const kinds[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
   TSText name = {"bool"};
   if (dtype.code == TS_BOOL) return name;
-  int used = snprintf(name.text, sizeof name.text, "%s%d",
-                      dtype.code < TS_BOOL ? kinds[dtype.code] : "an unknown type of width ",
-                      dtype.bits);
+  int used =
+      snprintf(name.text, sizeof name.text, "%s%d",
+               dtype.code < TS_BOOL ? kinds[dtype.code] : "an unknown type of width ", dtype.bits);
   if (dtype.lanes != 1) snprintf(name.text + used, 16, "x%d", dtype.lanes);
   return name;
 }

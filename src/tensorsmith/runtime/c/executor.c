@@ -134,7 +134,8 @@ static int32_t run_graph(const Request* request) {
     TS_TRY(require_filled(&executor->ports[i], request->error));
   }
   mark_outputs(executor, false);
-  for (const TSStep* step = executor->steps; step < executor->steps + executor->step_count; ++step) {
+  for (const TSStep* step = executor->steps; step < executor->steps + executor->step_count;
+       ++step) {
     if (ts_call(executor->instance, step->function, step->arguments, step->count, NULL)) {
       return ts_add_origin(request->error, "node", step->name);
     }

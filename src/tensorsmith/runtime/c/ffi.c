@@ -96,11 +96,41 @@ static int32_t take_host_error(TSError* error) {
   return -1;
 }
 
+/* DLPack's DLManagedTensor, and a copy of its shape. */
+typedef struct ManagedTensor {
+  TSTensor tensor;
+  void* context;
+  void (*release)(void* self);
+  int64_t shape[];
+} ManagedTensor;
+
+/* tvm-ffi has no flags, and its Python side crashes on a tensor that is not one of its objects. */
+static int32_t lend_to_host(const TSValue* value, TSValue* lent, TSError* error) {
+  enum { TENSOR_OBJECT = 70 };
+  typedef int (*Adopt)(ManagedTensor* managed, int32_t alignment, int32_t dense, void** object);
+  *lent = *value;
+  if (value->tag != TS_TAG_TENSOR) return 0;
+  const TSTensor* tensor = value->as.pointer;
+  ManagedTensor* managed = malloc(sizeof *managed + (size_t)tensor->ndim * sizeof(int64_t));
+  if (!managed) return ts_raise(error, "MemoryError", "cannot allocate a tensor's shape");
+  *managed = (ManagedTensor){*tensor, NULL, free};
+  for (int32_t axis = 0; axis < tensor->ndim; ++axis) managed->shape[axis] = tensor->shape[axis];
+  managed->tensor.shape = managed->shape;
+  *lent = (TSValue){.tag = TENSOR_OBJECT};
+  if (!((Adopt)host_function("TVMFFITensorFromDLPack"))(managed, 0, 0, &lent->as.pointer)) return 0;
+  free(managed);
+  return take_host_error(error);
+}
+
+static void discard_in_host(const TSValue* value) {
+  enum { FIRST_OBJECT_TAG = 64 };
+  if (value->tag >= FIRST_OBJECT_TAG) release_in_host(value->as.pointer);
+}
+
 /* The default instance finds global functions in tvm-ffi's registry. */
 int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments, int32_t count,
                          TSValue* result, TSError* error) {
   (void)user;
-  enum { FIRST_OBJECT_TAG = 64 };
   typedef int (*Find)(const TSBytes* name, void** function);
   typedef int (*Call)(void* function, TSValue* arguments, int32_t count, TSValue* result);
   Find find_global = (Find)host_function("TVMFFIFunctionGetGlobal");
@@ -108,12 +138,17 @@ int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments,
   if (find_global && find_global(&(TSBytes){name, strlen(name)}, &function)) {
     return take_host_error(error);
   }
-  if (!function) return ts_raise(error, "KeyError", "no global function is registered as '%s'", name);
-  TSValue plain[count + 1]; /* tvm-ffi has no flags */
-  for (int32_t i = 0; i < count; ++i) plain[i] = (TSValue){arguments[i].tag, 0, arguments[i].as};
-  int failed = ((Call)host_function("TVMFFIFunctionCall"))(function, plain, count, result);
-  int32_t status = failed ? take_host_error(error) : 0;
-  if (result->tag >= FIRST_OBJECT_TAG) release_in_host(result->as.pointer);
+  if (!function)
+    return ts_raise(error, "KeyError", "no global function is registered as '%s'", name);
+  TSValue lent[count + 1];
+  int32_t done = 0, status = -1;
+  while (done < count && !lend_to_host(&arguments[done], &lent[done], error)) ++done;
+  if (done == count) {
+    int failed = ((Call)host_function("TVMFFIFunctionCall"))(function, lent, count, result);
+    status = failed ? take_host_error(error) : 0;
+  }
+  while (done--) discard_in_host(&lent[done]);
+  discard_in_host(result);
   if (result->tag > TS_TAG_FLOAT) *result = (TSValue){0};
   release_in_host(function);
   return status;

@@ -142,7 +142,8 @@ static int32_t allocate_storage(Builder* builder) {
 /* A reference is [node, output], and perhaps a version. It may name only a node read earlier. */
 static const Node* resolve(const Builder* builder, const TSJson* reference, TSEntry** entry) {
   const TSJson* number = reference->type == TS_JSON_ARRAY ? reference->first : NULL;
-  const Node* node = is_below(number, builder->node_count) ? &builder->nodes[number->integer] : NULL;
+  const Node* node =
+      is_below(number, builder->node_count) ? &builder->nodes[number->integer] : NULL;
   if (!node || !is_below(number->next, node->outputs)) {
     MISMATCH("a reference should be [node, output], with a node below %d", builder->node_count);
     return NULL;
@@ -206,7 +207,8 @@ static int32_t add_step(Builder* builder, const Node* node, const TSJson* inputs
 static int32_t read_node(Builder* builder, const TSJson* object, Node* node) {
   const char* op = string_member(object, "op");
   node->name = string_member(object, "name");
-  if (!op || !node->name) return MISMATCH("node %d needs an 'op' and a 'name'", builder->node_count);
+  if (!op || !node->name)
+    return MISMATCH("node %d needs an 'op' and a 'name'", builder->node_count);
   node->is_unlisted_placeholder = !strcmp(op, "null");
   if (node->is_unlisted_placeholder && node->outputs == 1) return 0;
   const TSJson *inputs, *attrs = ts_json_member(object, "attrs", TS_JSON_OBJECT);

@@ -33,7 +33,8 @@ static int32_t create(const TSOptions* given, TSInstance** result) {
     char* rest;
     threads = strtol(setting, &rest, 10);
     if (*rest) {
-      return ts_raise(error, "ValueError", "TENSORSMITH_THREADS is '%s', expected a number", setting);
+      return ts_raise(error, "ValueError", "TENSORSMITH_THREADS is '%s', expected a number",
+                      setting);
     }
   }
   if (threads < 0 || threads > TS_MAX_THREADS) {

@@ -141,7 +141,7 @@ static Object* new_array(Object* dtype, int32_t ndim, const int64_t* shape) {
 }
 
 static void* allocate_array(void* user, int32_t output, TSDataType dtype, int32_t ndim,
-                      const int64_t* shape) {
+                            const int64_t* shape) {
   (void)dtype;
   Results* results = user;
   python.PyEval_RestoreThread(results->thread);
@@ -160,7 +160,8 @@ static void* allocate_array(void* user, int32_t output, TSDataType dtype, int32_
 }
 
 /* Gives the tuple of the outputs that it allocated, or None if the call failed. */
-static Object* call_unlocked(const Binding* binding, const TSValue* values, int32_t count, int32_t missing) {
+static Object* call_unlocked(const Binding* binding, const TSValue* values, int32_t count,
+                             int32_t missing) {
   Results results = {binding->dtypes, python.PyTuple_New(missing), NULL};
   if (!results.tuple) return NULL;
   for (int32_t i = 0; i < missing; ++i) {
@@ -193,8 +194,8 @@ static Object* python_call(Object* self, Object* const* items, ptrdiff_t count) 
     handled = from_python(items[done], parameter, &arrays[done], &values[done]);
     ++done;
   }
-  Object* result =
-      handled ? call_unlocked(&binding, values, done, missing) : new_reference(python.not_implemented);
+  Object* result = handled ? call_unlocked(&binding, values, done, missing)
+                           : new_reference(python.not_implemented);
   while (done--) {
     if (arrays[done].buffer.owner) python.PyBuffer_Release(&arrays[done].buffer);
   }

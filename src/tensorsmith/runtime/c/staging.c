@@ -134,7 +134,8 @@ void ts_unstage_outputs(const TSFrame* frame) {
   for (int32_t i = 0; i < frame->function->count; ++i) {
     const TSArgument* argument = &frame->arguments[i];
     const TSTensor* tensor = argument->tensor;
-    if (frame->function->parameters[i].is_output && tensor && argument->data != first_element(tensor)) {
+    if (frame->function->parameters[i].is_output && tensor &&
+        argument->data != first_element(tensor)) {
       copy(tensor, 0, first_element(tensor), argument->data, false);
     }
   }

@@ -22,7 +22,8 @@ int32_t ts_find_weights(const TSInstance* instance, const void** weights, TSErro
 
 static void retire(TSInstance* instance, TSWeights* weights) {
   weights->next = atomic_load(&instance->retired_weights);
-  while (!atomic_compare_exchange_weak(&instance->retired_weights, &weights->next, weights)) {}
+  while (!atomic_compare_exchange_weak(&instance->retired_weights, &weights->next, weights)) {
+  }
 }
 
 /* A running call keeps the weights that it started with, so they go only if no call is running. */

@@ -19,7 +19,8 @@ TSWorkspace* ts_borrow_workspace(TSInstance* instance) {
   atomic_init(&fresh->borrowed, true);
   for (int32_t i = 0; i < instance->threads; ++i) fresh->contexts[i].workspace = fresh;
   fresh->next = atomic_load(&instance->workspaces);
-  while (!atomic_compare_exchange_weak(&instance->workspaces, &fresh->next, fresh)) {}
+  while (!atomic_compare_exchange_weak(&instance->workspaces, &fresh->next, fresh)) {
+  }
   return fresh;
 }
 

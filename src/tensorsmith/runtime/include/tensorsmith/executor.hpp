@@ -23,7 +23,9 @@ class GraphExecutor : public Module {
 
   Tensor get_output(const Value& key) const { return get_function("get_output")(key).as<Tensor>(); }
 
-  void get_output(const Value& key, const Tensor& out) const { get_function("get_output")(key, out); }
+  void get_output(const Value& key, const Tensor& out) const {
+    get_function("get_output")(key, out);
+  }
 
   size_t get_num_outputs() const { return get_function("get_num_outputs")().as<size_t>(); }
 
@@ -38,7 +40,8 @@ class GraphExecutor : public Module {
     auto parameter_at = instance_->library->executor_parameter;
     std::vector<Parameter> chosen;
     for (int32_t at = 0; auto* parameter = parameter_at(executor_->handle, at); ++at) {
-      if (parameter->is_output == of_outputs && !parameter->is_optional) chosen.emplace_back(*parameter);
+      if (parameter->is_output == of_outputs && !parameter->is_optional)
+        chosen.emplace_back(*parameter);
     }
     return chosen;
   }

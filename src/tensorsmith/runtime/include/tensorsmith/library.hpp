@@ -152,7 +152,8 @@ inline Error unknown_name(const std::string& what, const std::string& name,
                           const std::vector<std::string>& known) {
   std::string list;
   for (const std::string& one : known) list += (list.empty() ? "" : ", ") + one;
-  return Error("KeyError", "there is no " + what + " '" + name + "'; the " + what + "s are " + list);
+  return Error("KeyError",
+               "there is no " + what + " '" + name + "'; the " + what + "s are " + list);
 }
 
 inline bool contains(const std::vector<std::string>& names, const std::string& name) {
@@ -177,7 +178,8 @@ inline Module::Module(const TSLibrary* library, int32_t threads)
     : Module(std::make_shared<detail::Instance>(library, threads)) {}
 
 inline std::vector<std::string> Module::function_names() const {
-  auto name_of = executor_ ? instance_->library->executor_method : instance_->library->function_name;
+  auto name_of =
+      executor_ ? instance_->library->executor_method : instance_->library->function_name;
   std::vector<std::string> names;
   for (int32_t at = 0; const char* name = name_of(at); ++at) names.push_back(name);
   return names;
@@ -206,7 +208,8 @@ inline std::map<std::string, Tensor> Module::run(const std::map<std::string, Val
   std::vector<std::string> names;
   for (const Parameter& input : parameters) names.push_back(input.name);
   for (const auto& given : inputs) {
-    if (!detail::contains(names, given.first)) throw detail::unknown_name("input", given.first, names);
+    if (!detail::contains(names, given.first))
+      throw detail::unknown_name("input", given.first, names);
   }
   std::vector<Value> arguments;
   for (const Parameter& input : parameters) {

@@ -1,4 +1,4 @@
-// Modules, functions and the values that they pass. Include <tensorsmith.hpp> rather than this file.
+// Modules, functions and their values. Include <tensorsmith.hpp> rather than this file.
 #ifndef TENSORSMITH_MODULE_HPP
 #define TENSORSMITH_MODULE_HPP
 
@@ -23,7 +23,10 @@ struct Executor;
 
 struct Parameter {
   explicit Parameter(const TSParameter& raw)
-      : name(raw.name), dtype(raw.dtype), shape_text(raw.shape_text), is_output(raw.is_output),
+      : name(raw.name),
+        dtype(raw.dtype),
+        shape_text(raw.shape_text),
+        is_output(raw.is_output),
         is_optional(raw.is_optional) {
     if (raw.ndim >= 0) shape.emplace(raw.shape, raw.shape + raw.ndim);
   }
@@ -165,7 +168,8 @@ class Value {
   }
 
  private:
-  using Held = std::variant<std::monostate, bool, int64_t, double, std::string, Bytes, Tensor, Module>;
+  using Held =
+      std::variant<std::monostate, bool, int64_t, double, std::string, Bytes, Tensor, Module>;
 
   template <typename T>
   static constexpr bool is_integer =
@@ -190,7 +194,9 @@ struct detail::Callable {
   virtual ~Callable() = default;
   virtual Value call(const Value* arguments, size_t count) const = 0;
   virtual std::vector<Tensor> run(const std::vector<Value>&) const { throw not_compiled(); }
-  virtual std::vector<Shape> output_shapes(const std::vector<Value>&) const { throw not_compiled(); }
+  virtual std::vector<Shape> output_shapes(const std::vector<Value>&) const {
+    throw not_compiled();
+  }
 
   static Error not_compiled() {
     return Error("TypeError", "only a compiled function has outputs; call this one directly");

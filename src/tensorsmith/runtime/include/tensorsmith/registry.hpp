@@ -1,4 +1,4 @@
-// Global functions, which compiled code finds by name. Include <tensorsmith.hpp> rather than this file.
+// Functions that compiled code finds by name. Include <tensorsmith.hpp> rather than this file.
 #ifndef TENSORSMITH_REGISTRY_HPP
 #define TENSORSMITH_REGISTRY_HPP
 

@@ -170,8 +170,8 @@ class Tensor {
   template <typename T>
   T* data() const {
     if (dtype() != DataType::of<T>()) {
-      throw Error("TypeError", "the tensor has dtype " + dtype().name() + ", not " +
-                                   DataType::of<T>().name());
+      throw Error("TypeError",
+                  "the tensor has dtype " + dtype().name() + ", not " + DataType::of<T>().name());
     }
     if (!is_dense()) throw Error("ValueError", "the tensor is strided; clone it first");
     if (is_read_only() && !std::is_const_v<T>) throw Error("ValueError", "the tensor is read-only");
