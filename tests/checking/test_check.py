@@ -144,3 +144,9 @@ def test_random_inputs_are_valid_indices_masks_and_sizes():
 )
 def test_what_counts_as_agreement(actual, expected, agrees):
     assert compare("y", np.array(actual), np.array(expected), 1e-4).agrees is agrees
+
+
+def test_constants_reach_both_engines(save):
+    path = save(parse("(float[2, 3] x, int64[1] a) => (float[] y) { y = Unsqueeze(x, a) }"))
+    status, printed = check(path, "--constant", "a=1")
+    assert (status, "output y: identical" in printed) == (0, True)

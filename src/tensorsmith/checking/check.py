@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -15,6 +15,7 @@ from tensorsmith.checking.layers import Difference, Layers, random_nodes, run_on
 from tensorsmith.checking.reference import open_reference
 from tensorsmith.checking.samples import sample
 from tensorsmith.errors import ArgumentError, Error, UnknownNameError
+from tensorsmith.frontends.onnx.importer import _constant as typed_constant
 from tensorsmith.frontends.onnx.reader import read_model
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.module import Module
@@ -57,6 +58,13 @@ class Check:
                 f"{[p.name for p in self.parameters]} and gives {found}, but the model takes "
                 f"{[info.name for info in surgery.required_inputs(self._model)]} and gives {wanted}"
             )
+
+    def typed(self, constants: Mapping[str, Any]) -> Arrays:
+        """The inputs that were fixed when compiling, as the reference takes them."""
+        infos = {info.name: info for info in self._model.graph.input}
+        if unknown := constants.keys() - infos.keys():
+            raise UnknownNameError(f"there is no input {min(unknown)!r}")
+        return {name: typed_constant(infos[name], value) for name, value in constants.items()}
 
     def run(
         self,

@@ -11,7 +11,7 @@ import typer
 
 import tensorsmith as ts
 from tensorsmith.cli.display import printable, showing_progress
-from tensorsmith.cli.inputs import Inputs, read_inputs
+from tensorsmith.cli.inputs import Constants, Inputs, read_constants, read_inputs
 from tensorsmith.cli.options import Shapes, parse_shapes
 from tensorsmith.errors import ArgumentError
 
@@ -27,6 +27,7 @@ def command(
     ] = None,
     inputs: Inputs = None,
     shape: Shapes = None,
+    constant: Constants = None,
     tolerance: Annotated[
         float | None,
         typer.Option(
@@ -41,11 +42,12 @@ def command(
 
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ArgumentError(f"--tolerance must be a number from 0 up, got {tolerance}")
-    shapes = parse_shapes(shape)
+    shapes, constants = parse_shapes(shape), read_constants(constant)
     with showing_progress() as progress:
-        build = partial(ts.compile, shapes=shapes, progress=progress)
+        build = partial(ts.compile, shapes=shapes, constants=constants, progress=progress)
         check = Check(model, build, ts.load_module(library) if library else None)
-        report = check.run(read_inputs(inputs, check.parameters), shapes, tolerance, seed)
+        given = read_inputs(inputs, check.parameters) | check.typed(constants)
+        report = check.run(given, shapes, tolerance, seed)
     for line in _lines(report):
         print(printable(line))
     if not report.agrees:

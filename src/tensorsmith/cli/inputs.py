@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -30,6 +31,10 @@ Inputs = Annotated[
         metavar="NAME=FILE",
         help="An input: .npy, .npz, ONNX .pb or a photo. An .npz alone gives each by its name.",
     ),
+]
+Constants = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=VALUE", help="Fix an input's contents: numbers, or a .npy file."),
 ]
 
 
@@ -67,6 +72,21 @@ def read_inputs(
     if preparation != Preparation() and not has_photo:
         raise ArgumentError("options for photos are given, but no input is a photo")
     return inputs
+
+
+def read_constants(options: Sequence[str] | None) -> dict[str, Any]:
+    constants = {}
+    for option in options or ():
+        name, equals, text = option.partition("=")
+        if not equals or name in constants:
+            hint = "give each input once, as in axis=1, sizes=2,3 or mask=mask.npy"
+            raise ArgumentError(f"cannot read --constant {option!r}", hint=hint)
+        listed = f"[{text.rstrip(',')}]" if "," in text and not text.startswith("[") else text
+        try:
+            constants[name] = json.loads(listed.lower())
+        except ValueError:
+            constants[name] = read_array(text)
+    return constants
 
 
 def read_array(path: str) -> NDArray[Any]:

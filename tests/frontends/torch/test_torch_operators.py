@@ -58,6 +58,7 @@ def test_type_promotion_and_integer_division():
     check(function, (a, b, small, a > 0, half.half()))
 
 
+@pytest.mark.slow
 def test_reductions_and_products():
     def function(x, w):
         scalar = x.sum()
@@ -77,6 +78,7 @@ def test_reductions_and_products():
     check(function, (tensor(2, 5, 4), tensor(4, 3)), (tensor(3, 7, 4), tensor(4, 3)))
 
 
+@pytest.mark.slow
 def test_views_and_creation():
     def function(x):
         n, length, _ = x.shape
@@ -150,6 +152,7 @@ def test_sizes_that_depend_on_data():
     check(function, (tensor(4, 3), torch.tensor(3)), (-tensor(6, 3).abs(), torch.tensor(0)))
 
 
+@pytest.mark.slow
 def test_convolutions_pools_and_norms():
     torch.manual_seed(0)
     layers = [
@@ -179,6 +182,7 @@ def test_convolutions_pools_and_norms():
     check(module, (tensor(2, 4, 12, 10),))
 
 
+@pytest.mark.slow
 def test_resampling():
     def function(x, grid):
         results = {}
@@ -199,6 +203,7 @@ def test_resampling():
     check(function, (tensor(1, 2, 8, 9), grid), (tensor(1, 2, 11, 10), grid))
 
 
+@pytest.mark.slow
 def test_attention_and_transformer_layers():
     torch.manual_seed(0)
     encoder = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
@@ -241,3 +246,19 @@ def test_branches_and_loops():
         return branch, *loop
 
     check(function, (tensor(3, 2).abs(),), (-tensor(5, 2).abs(),))
+
+
+def test_complex_numbers_inside_a_model():
+    turns = torch.polar(torch.ones(12), torch.arange(12.0))
+
+    def function(x):
+        spectrum = torch.stft(x, 8, 4, window=torch.hann_window(8), return_complex=True)
+        rotated = torch.view_as_complex(x.unflatten(1, (12, 2))) * turns
+        return [
+            spectrum[..., :-1].abs(),
+            torch.view_as_real(torch.fft.ifft(rotated + 1j, norm="ortho")),
+            torch.fft.irfft(torch.fft.rfft(x).conj() * 2),
+            rotated.angle() + rotated.imag,
+        ]
+
+    check(function, (tensor(2, 24),))

@@ -24,6 +24,14 @@ Scalar: TypeAlias = "bool | int | float | Expr"
 Operand: TypeAlias = "Value | Scalar"
 
 
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor."""
+
+    real: Value
+    imag: Value
+
+
 def element_type(dtype: torch.dtype) -> DType:
     try:
         return as_dtype(str(dtype).removeprefix("torch."))
@@ -60,9 +68,10 @@ class Call:
 
     @property
     def dtype(self) -> DType:
-        """The type of the result, or of the first one."""
+        """The type of the result, or of the first one, or of its parts if it is complex."""
         example = self.node.meta["val"]
-        return element_type((example[0] if isinstance(example, Sequence) else example).dtype)
+        dtype = (example[0] if isinstance(example, Sequence) else example).dtype
+        return element_type(dtype.to_real())
 
     @property
     def promoted(self) -> DType:
@@ -80,10 +89,12 @@ class Call:
         with np.errstate(all="ignore"):
             return self.graph.constant(np.array(x).astype(dtype.numpy))
 
-    def boxed(self, x: Operand) -> Value:
+    def boxed(self, x: Operand | Complex) -> Value:
         """`x` as a tensor of its own type."""
         if isinstance(x, Value):
             return x
+        if isinstance(x, Complex):
+            raise UnsupportedError("a result is complex", hint="return torch.view_as_real of it")
         return self.tensor(x, FLOAT64 if isinstance(x, float) else as_expr(x).dtype.stored)
 
     def shape(self, sizes: Sequence[Dim]) -> list[Dim]:
@@ -105,12 +116,16 @@ def _example(argument: Any) -> Any:
 
 Converter: TypeAlias = Callable[..., Any]
 CONVERTERS: dict[Any, Converter] = {}
+# For the calls that have a complex argument.
+COMPLEX_CONVERTERS: dict[Any, Converter] = {}
 
 _USUAL_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar")
 
 
-def converts(*names: str) -> Callable[[Converter], Converter]:
-    """Register a function that takes a `Call` and then the arguments of these ATen operators.
+def converts(
+    *names: str, table: dict[Any, Converter] = CONVERTERS
+) -> Callable[[Converter], Converter]:
+    """Register a function of a `Call` and the arguments of these ATen operators.
 
     A name without an overload stands for the usual ones. PyTorch decomposes all that is not here.
     """
@@ -120,7 +135,7 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
             family, _, overload = name.partition(".")
             packet = getattr(torch.ops.aten, family)
             wanted = [overload] if overload else set(_USUAL_OVERLOADS) & set(packet.overloads())
-            CONVERTERS.update({getattr(packet, one): converter for one in wanted})
+            table.update({getattr(packet, one): converter for one in wanted})
         return converter
 
     return register

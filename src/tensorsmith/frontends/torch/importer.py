@@ -19,7 +19,7 @@ from tensorsmith.errors import (
     originating_in,
 )
 from tensorsmith.frontends.torch import converters  # noqa: F401
-from tensorsmith.frontends.torch.call import Call, as_array, element_type
+from tensorsmith.frontends.torch.call import Call, Complex, as_array, element_type
 from tensorsmith.frontends.torch.guards import require_traced_sizes
 from tensorsmith.frontends.torch.interpreter import interpret, refuse_unsupported
 from tensorsmith.frontends.torch.program import decompose, export, load, size_names, split_examples
@@ -55,7 +55,7 @@ def import_torch(
 
 
 def _refuse_state(program: ExportedProgram) -> None:
-    """A change to an input is harmless: the results allow for it, and the caller's stays as it is."""
+    """A change to an input is harmless: results allow for it, and the caller's copy stays."""
     harmless = (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION)
     specs = program.graph_signature.output_specs
     if changed := [spec.target or spec.kind.name for spec in specs if spec.kind not in harmless]:
@@ -74,8 +74,14 @@ def _weights(program: ExportedProgram, graph: Graph) -> dict[str, Any]:
                 tensor = stored.get(spec.target or "")
                 if not isinstance(tensor, torch.Tensor):
                     raise UnsupportedError("it is not a tensor")
-                weights[spec.arg.name] = graph.shared_constant(as_array(tensor), str(spec.target))
+                weights[spec.arg.name] = _weight(graph, tensor, str(spec.target))
     return weights
+
+
+def _weight(graph: Graph, tensor: torch.Tensor, name: str) -> Any:
+    if tensor.is_complex():
+        return Complex(_weight(graph, tensor.real, name), _weight(graph, tensor.imag, name))
+    return graph.shared_constant(as_array(tensor), name)
 
 
 class _Inputs:

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from tensorsmith.errors import InternalError, UnsupportedError, originating_in
-from tensorsmith.frontends.torch.call import CONVERTERS, Call, element_type
+from tensorsmith.frontends.torch.call import (
+    COMPLEX_CONVERTERS,
+    CONVERTERS,
+    Call,
+    Complex,
+    element_type,
+)
 from tensorsmith.graph.graph import Value
 from tensorsmith.graph.regions import Region
 from tensorsmith.ir.sizes import format_shape
@@ -26,13 +32,25 @@ def _operator_name(node: torch.fx.Node) -> str:
     return str(name).removesuffix(".default")
 
 
+def _is_complex(node: torch.fx.Node) -> bool:
+    examples = [*(x.meta.get("val") for x in node.all_input_nodes), *node.args]
+    return any(
+        x.is_complex() if isinstance(x, torch.Tensor) else isinstance(x, complex) for x in examples
+    )
+
+
+def _converter(node: torch.fx.Node) -> Any:
+    return (COMPLEX_CONVERTERS if _is_complex(node) else CONVERTERS).get(node.target)
+
+
 def refuse_unsupported(module: torch.fx.GraphModule) -> None:
     """Name all that is missing at once, so that users need not find out one attempt at a time."""
     missing: dict[str, list[str]] = {}
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
-            if node.op == "call_function" and node.target not in CONVERTERS:
-                missing.setdefault(_operator_name(node), []).append(label(node))
+            if node.op == "call_function" and _converter(node) is None:
+                name = _operator_name(node) + (" of complex numbers" if _is_complex(node) else "")
+                missing.setdefault(name, []).append(label(node))
     if missing:
         raise UnsupportedError(
             f"unsupported operators: {', '.join(map(_describe, sorted(missing.items())))}"
@@ -55,7 +73,7 @@ def interpret(module: torch.fx.GraphModule, arguments: Sequence[Any], region: Re
             origin = f"{_operator_name(node)} {label(node)!r}"
             with originating_in(origin), region.graph.labelled(label(node)):
                 call = Call(node, region)
-                values[node] = _conform(call, CONVERTERS[node.target](call, *args, **kwargs))
+                values[node] = _conform(call, _converter(node)(call, *args, **kwargs))
     results = torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(results) if isinstance(results, Sequence) else [results]
 
@@ -63,7 +81,7 @@ def interpret(module: torch.fx.GraphModule, arguments: Sequence[Any], region: Re
 def _conform(call: Call, result: Any) -> Any:
     """Give `result` the type that PyTorch worked out, and hold it to PyTorch's shape."""
     example = call.node.meta.get("val")
-    if not isinstance(example, torch.Tensor):
+    if not isinstance(example, torch.Tensor) or isinstance(result, Complex):
         return result
     if result is None and not call.node.users:
         return None

@@ -18,7 +18,7 @@ from torch.utils import _pytree as pytree
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, Error, ModelError, UnsupportedError
 from tensorsmith.files import StrPath, open_file
 from tensorsmith.frontends.torch import recurrent
-from tensorsmith.frontends.torch.call import CONVERTERS
+from tensorsmith.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS
 
 _LONGEST_MESSAGE = 1500
 
@@ -40,7 +40,7 @@ def _reporting(kind: type[Error], what: str) -> Iterator[None]:
 
 
 def split_examples(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Positional and keyword arguments from a tuple, a dict or one tensor. Arrays become tensors."""
+    """Positional and keyword arguments from a tuple, a dict, or one tensor or array."""
     if example_inputs is None:
         raise ArgumentError(
             "a PyTorch module needs example inputs", hint="pass example_inputs=(x,)"
@@ -120,6 +120,7 @@ def load(path: StrPath) -> ExportedProgram:
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """`program` without mutation, and with only the operators that we lack broken down."""
     table = torch.export.default_decompositions().materialize()
-    table = {op: rule for op, rule in table.items() if op not in CONVERTERS}
+    kept = CONVERTERS | COMPLEX_CONVERTERS
+    table = {op: rule for op, rule in table.items() if op not in kept}
     with _reporting(UnsupportedError, "PyTorch cannot decompose the program"):
         return program.run_decompositions(table | recurrent.DECOMPOSITIONS)

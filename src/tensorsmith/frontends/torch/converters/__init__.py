@@ -6,7 +6,8 @@ from tensorsmith.frontends.torch.converters import (
     indexing,
     layers,
     scalars,
+    spectral,
     tensors,
 )
 
-__all__ = ["arithmetic", "control", "indexing", "layers", "scalars", "tensors"]
+__all__ = ["arithmetic", "control", "indexing", "layers", "scalars", "spectral", "tensors"]

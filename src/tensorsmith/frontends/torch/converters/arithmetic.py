@@ -36,7 +36,7 @@ def _in_promoted_type(function: Callable[..., Any], call: Call, *operands: Opera
     return function(*(call.tensor(x, call.promoted) for x in operands))
 
 
-def _hypot(a: Value, b: Value) -> Any:
+def hypot(a: Value, b: Value) -> Any:
     x, y = (pointwise.cast(side, "float64") for side in (a, b))
     return pointwise.sqrt(x * x + y * y)
 
@@ -54,7 +54,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "exp2": partial(pointwise.power, 2.0),
     "log2": lambda x: pointwise.log(x) / math.log(2),
     "log10": lambda x: pointwise.log(x) / math.log(10),
-    "hypot": _hypot,
+    "hypot": hypot,
     "erfc": lambda x: 1 - pointwise.erf(x),
     "bitwise_and": logic.bitwise_and,
     "bitwise_or": logic.bitwise_or,

@@ -116,8 +116,7 @@ def cut(
     stop: Dim | None = None,
     step: Dim = 1,
 ) -> Value:
-    if stop is None or (isinstance(stop, int) and stop == INT64.limits[1]):
-        stop = x.shape[axis]
+    stop = x.shape[axis] if stop is None else stop
     return call.sizing.slice(x, axis, 0 if start is None else start, stop, step)
 
 
