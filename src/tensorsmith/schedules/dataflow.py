@@ -11,7 +11,7 @@ from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import Axis, Binary, Call, Expr, Load, Select, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import estimate, normal, ravel, same_size
-from tensorsmith.ir.traverse import substitute, walk
+from tensorsmith.ir.traverse import free_variables, substitute, walk
 from tensorsmith.lang.schedule import Schedule
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Tensor
@@ -158,6 +158,12 @@ def _simplified(op: ComputeOp, body: Sequence[Expr]) -> ComputeOp:
 
 def is_unit(axis: Axis) -> bool:
     return same_size(axis.extent, 1)
+
+
+def is_rectangular(op: ComputeOp) -> bool:
+    """Whether every element reduces over the same range, so that its loops can go in any order."""
+    ends = [end for axis in op.reduce_axis for end in (axis.first, axis.extent)]
+    return not any(isinstance(variable, Axis) for variable in free_variables(ends))
 
 
 def is_padding(op: ComputeOp) -> bool:

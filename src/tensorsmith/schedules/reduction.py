@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tensorsmith.ir.expr import Axis
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.lang.stage import Stage
-from tensorsmith.schedules.dataflow import Dataflow, is_padding, is_unit
+from tensorsmith.schedules.dataflow import Dataflow, is_padding, is_rectangular, is_unit
 from tensorsmith.schedules.elementwise import source_order
 from tensorsmith.schedules.loops import (
     distribute,
@@ -36,7 +36,8 @@ def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[S
         outer = distribute(stage, stage.op.axis, work)
         reduce_in_lanes(stage, axis, machine, (stage, outer[-1]) if outer else stage.site)
         return [stage]
-    if not stage.op.axis:
+    if not stage.op.axis or not is_rectangular(stage.op):
+        distribute(stage, stage.op.axis, volume(stage.op.axis))
         return [stage]
     if (reach := _window_reach(flow, stage)) is not None:
         return _schedule_window(flow, stage, machine, reach)
@@ -119,14 +120,9 @@ def contiguous_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> Axis
     op = flow.op(stage)
     axes = {axis for axis in (*op.axis, *op.reduce_axis) if not is_unit(axis)}
     load = max(op.loads, key=lambda load: volume(axes & load.variables), default=None)
-    fixed = all(
-        not isinstance(v, Axis)
-        for a in op.reduce_axis
-        for v in (a.first + a.extent).variables | a.first.variables
-    )
     if (
         load is None
-        or not fixed
+        or not is_rectangular(op)
         or any(flow.stride(load, axis) == 1 for axis in op.axis if axis in axes)
     ):
         return None

@@ -13,7 +13,7 @@ from tensorsmith.ir.sizes import estimate
 from tensorsmith.ir.traverse import loads
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Tensor
-from tensorsmith.schedules.dataflow import Dataflow, is_unit
+from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
 from tensorsmith.schedules.integer_dots import pair_dot
 from tensorsmith.schedules.loops import unroll_reduction
 from tensorsmith.schedules.machine import Machine
@@ -32,7 +32,12 @@ class Contraction:
     @staticmethod
     def of(op: ComputeOp) -> Contraction | None:
         axes = [axis for axis in op.axis if not is_unit(axis)]
-        if op.reduction is None or op.reduction.reducer.name != "sum" or not axes:
+        if (
+            op.reduction is None
+            or op.reduction.reducer.name != "sum"
+            or not axes
+            or not is_rectangular(op)
+        ):
             return None
         match op.reduction.sources:
             case [Binary("*", a, b)] if len(loads(a)) == len(loads(b)) == 1:

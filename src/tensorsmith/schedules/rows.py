@@ -9,7 +9,7 @@ from tensorsmith.ir.expr import Axis
 from tensorsmith.ir.sizes import estimate
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
-from tensorsmith.schedules.dataflow import Dataflow, is_unit
+from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
 from tensorsmith.schedules.elementwise import in_vectors, memory_order, source_order
 from tensorsmith.schedules.loops import distribute, unroll_reduction
 from tensorsmith.schedules.machine import Machine, volume
@@ -71,7 +71,7 @@ def _inside_row(
         in_vectors(flow, stage)
     elif (axis := contiguous_reduction(flow, stage, machine)) is not None:
         reduce_in_lanes(stage, axis, machine, site)
-    elif stage.op.axis:
+    elif stage.op.axis and is_rectangular(stage.op):
         *others, lanes = order = source_order(flow, stage)
         stage.reorder_storage(*order)
         stage.reorder(*others, *stage.op.reduce_axis, lanes)
