@@ -4,6 +4,7 @@ from support import normal
 
 import tensorsmith as ts
 from tensorsmith import te
+from tensorsmith.lang.evaluate import evaluate
 
 
 def build(inputs, outputs):
@@ -91,3 +92,27 @@ def test_mistakes_are_refused_where_they_are_written():
     b.finish()
     with pytest.raises(ts.Error, match="already finished"):
         out[0] = 1
+
+
+def test_a_read_keeps_its_value_and_fails_only_where_it_is_used():
+    x, at = te.placeholder((4,), "int32"), te.placeholder((), "int64")
+    b = te.Loops("rotate")
+    out = b.output(4, "int32")
+    with b.range(4, kind="unrolled") as i:
+        out[i] = x[i]
+    first, chosen = out[0], out[at[()]]
+    with b.range(3) as i:
+        out[i] = out[i + 1]
+    out[3] = first + te.if_then_else(at[()] < 4, chosen, 0)
+    y = b.finish()
+    compiled = build([x, at], [y])
+
+    def evaluated(data, position):
+        return evaluate([y], {x: data, at: position})[0]
+
+    data = np.array([10, 20, 30, 40], "int32")
+    for run in (compiled, evaluated):
+        assert run(data, np.array(2)).tolist() == [20, 30, 40, 40]
+        assert run(data, np.array(2**40)).tolist() == [20, 30, 40, 10]
+        with pytest.raises(IndexError, match="index -1 is out of range"):
+            run(data, np.array(-1))

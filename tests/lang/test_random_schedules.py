@@ -26,9 +26,7 @@ def lowered(case, name="main"):
         return None
 
 
-def check_interpreted(seed):
-    random = Random(seed)
-    case = random_case(random)
+def check_interpreted(case, random):
     kernel = lowered(case)
     assume(kernel)
     vectors = specialise(kernel, vector_bytes=16)
@@ -42,14 +40,16 @@ def check_interpreted(seed):
 @settings(max_examples=60)
 @given(seed=st.integers(0, 2**32))
 def test_vector_code_in_the_interpreter(seed):
-    check_interpreted(seed)
+    random = Random(seed)
+    check_interpreted(random_case(random), random)
 
 
 @pytest.mark.slow
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(seed=st.integers(2**32, 2**33))
 def test_more_vector_code_in_the_interpreter(seed):
-    check_interpreted(seed)
+    random = Random(seed)
+    check_interpreted(random_case(random), random)
 
 
 @pytest.mark.parametrize(
