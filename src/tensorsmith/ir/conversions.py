@@ -43,7 +43,8 @@ def _from_float16(bits: Expr) -> Expr:
 
 
 def _round_to_even(bits: Expr, dropped: int) -> Expr:
-    return (bits + (2 ** (dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped
+    below_half = (1 << dropped - 1) - 1
+    return (bits + below_half + (bits >> dropped & 1)) >> dropped
 
 
 def _to_float16(x: Expr) -> Expr:

@@ -28,7 +28,7 @@ def _sigmoid(x: Any) -> Any:
     return np.where(wide < 0, decay, 1) / (1 + decay)
 
 
-_NAMED_AS_IN_C = {
+_NAMED_AS_IN_C: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "exp": np.exp,
     "exp2": np.exp2,

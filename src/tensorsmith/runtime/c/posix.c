@@ -46,11 +46,15 @@ void ts_free_aligned(void* memory) { free(memory); }
 void* ts_host_symbol(const char* library, const char* name) {
   if (TS_MISSING(dlsym)) return NULL;
   void* function = dlsym(RTLD_DEFAULT, name);
+#if defined(TS_SHARED) /* linking a static program would warn of `dlopen` */
   void* host = function || !library ? NULL : dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
   if (host) {
     function = dlsym(host, name);
     dlclose(host);
   }
+#else
+  (void)library;
+#endif
   return function;
 }
 
