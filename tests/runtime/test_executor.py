@@ -4,6 +4,7 @@ import json
 import threading
 
 import numpy as np
+import onnx.parser
 import pytest
 from numpy.testing import assert_array_equal
 from runtime.samples import IMAGE, small_network
@@ -213,3 +214,24 @@ def test_a_failed_export_replaces_no_file(tmp_path, network):
     with pytest.raises(ValueError, match="their own file"):
         network.export_library(tmp_path / "m.params", params=tmp_path / "m.params")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_an_input_with_a_default(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        shift (float[2] x, float[2] bias) => (float[2] y) <float[2] bias = {10, 20}> {
+            y = Add(x, bias)
+        }
+    """)
+    module, x, y = ts.compile(model), np.float32([1, 2]), np.empty(2, "float32")
+    assert [parameter.optional for parameter in module["main"].inputs] == [False, True]
+    module(x, None, y)
+    assert_array_equal([y, module(x), module([1, 2]), module.run({"x": x})["y"]], [[11, 22]] * 4)
+    assert_array_equal(module(x, x), [2, 4])
+
+    module.export_library(tmp_path / "m.so", params=tmp_path / "m.params", graph=tmp_path / "m.json")
+    executor = create((tmp_path / "m.json").read_text(), ts.load_module(tmp_path / "m.so"), 1, 0)
+    executor.load_params(tmp_path / "m.params")
+    executor.set_input("x", x)
+    executor.run()
+    assert_array_equal(executor.get_output("y"), [11, 22])
