@@ -6,10 +6,18 @@ import pytest
 from support import assert_close, normal
 
 import tensorsmith as ts
-from tensorsmith.driver.tuning_log import Gain, Origin, Trial, append, read_tuning, resume
+from tensorsmith.driver.tuning_log import (
+    Gain,
+    Origin,
+    Trial,
+    append,
+    processor_model,
+    read_tuning,
+    resume,
+)
 
 TARGET = ts.Target()
-HERE = Origin.of(TARGET)
+HERE = Origin.of(TARGET, processor_model())
 
 
 def test_later_gains_replace_earlier_ones_and_trials_are_not_used(tmp_path, caplog):
@@ -38,8 +46,8 @@ def test_damaged_and_foreign_lines_are_skipped_with_a_warning(tmp_path, caplog):
     assert "line 5: not in version 1" in caplog.text
 
 
-def test_a_remote_devices_gains_serve_its_target_but_not_another_search(tmp_path):
-    board = ts.Target("aarch64-linux-musl")
+def test_a_boards_gains_serve_a_cross_compiler_but_not_another_boards_search(tmp_path):
+    board = ts.Target("riscv64-linux-musl")
     append(log := tmp_path / "log", Origin.of(board, "pi"), Gain({"a": {"rows": 3}}, 2, 1))
     assert read_tuning(log, board) == {"a": {"rows": 3}}
     assert resume(log, Origin.of(board, "phone")) == []

@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import onnx
 import onnx.parser
@@ -128,8 +129,10 @@ def test_the_command_resumes_after_ctrl_c_and_after_a_kill(tmp_path):
     program = [sys.executable, "-m", "tensorsmith"]
 
     def start(*arguments):
+        # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
+        heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(
-            [*program, *arguments], cwd=tmp_path, text=True, stderr=subprocess.PIPE
+            [*program, *arguments], cwd=tmp_path, text=True, stderr=subprocess.PIPE, preexec_fn=heed
         )
 
     for stop, status in (signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL):

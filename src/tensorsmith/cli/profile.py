@@ -11,7 +11,7 @@ import typer
 from tensorsmith.cli.display import format_bytes, format_seconds, printable, showing_progress
 from tensorsmith.cli.inputs import Inputs
 from tensorsmith.cli.options import AsJson, Shapes, Threads
-from tensorsmith.cli.timed import Model, TuningLog, Winograd, open_device, read_model
+from tensorsmith.cli.timed import Model, TuningLog, Winograd, read_model
 from tensorsmith.errors import ArgumentError
 from tensorsmith.files import replacing, require_writable
 
@@ -45,12 +45,13 @@ def command(
     """Show where a model spends its time. Inputs that are not given are random."""
     from tensorsmith.driver.tuning_log import read_tuning
     from tensorsmith.profiling import page, reports
+    from tensorsmith.profiling.devices import LocalDevice
     from tensorsmith.profiling.profile import profile
 
     for path in filter(None, (trace, html)):
         if require_writable(path) == model.resolve():
             raise ArgumentError(f"the output {path} would replace the model")
-    with open_device(threads) as device, showing_progress() as progress:
+    with LocalDevice(threads) as device, showing_progress() as progress:
         choices = read_tuning(tuning, device.target)
         progress("reading", 0, 1)
         graph, feed = read_model(model, shape, inputs)

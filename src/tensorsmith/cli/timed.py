@@ -1,9 +1,8 @@
-"""What `profile` and `tune` share: a model with its inputs, and a device to time it on."""
+"""What `profile` and `tune` share: their options, and a model with its inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +14,7 @@ from tensorsmith.runtime.description import Parameter
 
 if TYPE_CHECKING:
     from tensorsmith.graph.graph import Graph
-    from tensorsmith.profiling.devices import Arrays, Device
+    from tensorsmith.profiling.devices import Arrays
 
 Model = Annotated[Path, typer.Argument(help="A model, as `compile` takes it.", readable=False)]
 TuningLog = Annotated[
@@ -36,9 +35,3 @@ def read_model(
         for x in graph.inputs
     ]
     return graph, complete_inputs(graph, read_inputs(inputs, parameters))
-
-
-def open_device(threads: int | None) -> AbstractContextManager[Device]:
-    from tensorsmith.profiling.devices import LocalDevice
-
-    return LocalDevice(threads)

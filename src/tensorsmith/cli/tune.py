@@ -13,7 +13,7 @@ import typer
 from tensorsmith.cli.display import format_seconds, printable, showing_progress
 from tensorsmith.cli.inputs import Inputs
 from tensorsmith.cli.options import Shapes, Threads
-from tensorsmith.cli.timed import Model, Winograd, open_device, read_model
+from tensorsmith.cli.timed import Model, Winograd, read_model
 
 
 def command(
@@ -38,6 +38,7 @@ def command(
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but errors.")] = False,
 ) -> None:
     """Search for faster schedules and algorithms. Run it again to go on where it stopped."""
+    from tensorsmith.profiling.devices import LocalDevice
     from tensorsmith.tuning.api import open_session, parse_budget
     from tensorsmith.tuning.executors import dask_executor
     from tensorsmith.tuning.model import ModelTuner
@@ -46,7 +47,7 @@ def command(
     graph, feed = read_model(model, shape, inputs)
     try:
         with (
-            open_device(threads) as device,
+            LocalDevice(threads) as device,
             nullcontext() if cluster is None else dask_executor(cluster) as executor,
             showing_progress(quiet=quiet) as progress,
             open_session(log, seconds, device, executor, progress) as session,

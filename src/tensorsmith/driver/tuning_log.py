@@ -18,7 +18,7 @@ from typing import Any
 from tensorsmith.choices import Tuning
 from tensorsmith.errors import ArgumentTypeError, FileError, accessing
 from tensorsmith.files import StrPath, open_file, require_writable
-from tensorsmith.target import Target
+from tensorsmith.target import Target, this_machine
 
 VERSION = 1
 _START = b'{"tensorsmith_tuning": '
@@ -28,16 +28,14 @@ _log = logging.getLogger("tensorsmith")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where entries are measured. `machine` is the processor's model, or a remote device's name."""
+    """Where entries are measured. `machine` is the processor's model."""
 
     target: str
     machine: str
-    remote: bool = False
 
     @staticmethod
-    def of(target: Target, remote: str | None = None) -> Origin:
-        name = f"{target.triple} {target.processor.name}"
-        return Origin(name, remote or processor_model(), remote is not None)
+    def of(target: Target, machine: str) -> Origin:
+        return Origin(f"{target.triple} {target.processor.name}", machine)
 
 
 @dataclass(frozen=True)
@@ -72,11 +70,11 @@ def read_tuning(path: StrPath | None, target: Target) -> Tuning:
     """The confirmed choices in a log that serve `target`."""
     if path is None:
         return {}
-    here = Origin.of(target)
+    here, is_cross = Origin.of(target, processor_model()), target.triple != this_machine()
 
     def fits(origin: Origin) -> bool:
-        # A remote device cannot compile for itself, so its target has to stand for it.
-        return origin == here or (origin.remote and origin.target == here.target)
+        # All that a cross-compiler knows of the machine is its target.
+        return origin == here or (is_cross and origin.target == here.target)
 
     return kept(read_log(path, fits))
 

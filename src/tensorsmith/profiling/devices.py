@@ -1,4 +1,4 @@
-"""Runs libraries that have a stopwatch, here or on another machine."""
+"""Runs libraries that have a stopwatch."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from tensorsmith.driver.tuning_log import processor_model
 from tensorsmith.profiling.stopwatch import Reading, decode
 from tensorsmith.profiling.worker import Worker
-from tensorsmith.runtime.module import load_module
+from tensorsmith.runtime.module import Module, load_module
 from tensorsmith.target import Target
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -49,13 +50,12 @@ class Job:
     timeout: float
     fewest_runs: int = 5
 
-    def run(self, load: Callable[[Path], Any]) -> list[Result]:
-        """`load` gives a module, local or remote."""
+    def run(self, load: Callable[[Path], Module]) -> list[Result]:
         modules = [load(path) for path in self.libraries]
         results = []
         for module in modules:
             *outputs, _ = module.run(self.inputs).items()
-            results.append(Result(dict(outputs), getattr(module, "threads", 0)))
+            results.append(Result(dict(outputs), module.threads))
         deadline = time.monotonic() + self.seconds
         for count in range(_MOST_RUNS):
             if count >= self.fewest_runs and time.monotonic() > deadline:
@@ -70,13 +70,10 @@ class Job:
 
 
 class Device(Protocol):
-    """Where libraries run. `remote` is the name of one that is not this machine."""
+    """Where libraries run. `machine` is the model of its processor."""
 
-    @property
-    def target(self) -> Target: ...
-
-    @property
-    def remote(self) -> str | None: ...
+    target: Target
+    machine: str
 
     def measure(self, job: Job) -> list[Result]:
         """Raises a `ts.Error` if a library crashes or outlasts the job's timeout."""
@@ -85,10 +82,9 @@ class Device(Protocol):
 class LocalDevice:
     """This machine. Libraries run in another process, which ends with the `with` block."""
 
-    remote = None
-
-    def __init__(self, threads: int | None = None, target: Target | None = None) -> None:
-        self.target = target or Target()
+    def __init__(self, threads: int | None = None) -> None:
+        self.target = Target()
+        self.machine = processor_model()
         self._load = partial(load_module, threads=threads)
         self._worker = Worker()
 

@@ -127,7 +127,7 @@ def profile(
             traced=reading,
         )
         rows.append(row)
-    origin = Origin.of(target, device.remote)
+    origin = Origin.of(target, device.machine)
     return Profile(origin, result.threads, len(totals), limits, footprint, rows)
 
 

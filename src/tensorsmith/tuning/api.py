@@ -43,6 +43,9 @@ def tune(
     *,
     budget: float | str = "5m",
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
     inputs: Arrays | None = None,
     winograd: bool = True,
     threads: int | None = None,
@@ -51,14 +54,15 @@ def tune(
 ) -> Outcome:
     """Search for about `budget` seconds, and add to `log`, which `ts.compile(tuning=)` takes.
 
-    `inputs` that are not given are random. `executor` builds the candidates, by default in local
-    processes. The result has the model's seconds `before` and `after`.
+    The model is given as to `ts.compile`. It is timed on `inputs`, and those that are not given
+    are random. `executor` builds the candidates, by default in local processes.
+    The result has the model's seconds `before` and `after`.
     """
     with (
         LocalDevice(threads) as device,
         open_session(log, budget, device, executor, progress or silent) as session,
     ):
-        graph = import_model(model, shapes)
+        graph = import_model(model, shapes, constants, example_inputs, dynamic_shapes)
         feed = complete_inputs(graph, inputs or {})
         return ModelTuner(session, graph, feed, winograd=winograd).run()
 

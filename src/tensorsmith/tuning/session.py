@@ -47,7 +47,7 @@ class Session:
         self._progress = progress
         self._start = time.monotonic()
         self._paths = (folder / f"library{number}.so" for number in itertools.count())
-        self._origin = Origin.of(device.target, device.remote)
+        self._origin = Origin.of(device.target, device.machine)
         entries = tuning_log.resume(log, self._origin)
         self.tuning = tuning_log.kept(entries)
         self._trials: defaultdict[tuple[str, int], list[Trial]] = defaultdict(list)
