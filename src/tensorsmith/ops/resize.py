@@ -24,13 +24,14 @@ from tensorsmith.ir.build import (
 )
 from tensorsmith.ir.dtype import FLOAT32, FLOAT64, DType, promote
 from tensorsmith.ir.expr import Dim, Expr
-from tensorsmith.ir.sizes import ceil_divide, estimate, larger, normal, same_size, smaller
-from tensorsmith.lang.define import compute, reduce_axis
-from tensorsmith.lang.reducers import sum_over
+from tensorsmith.ir.sizes import ceil_divide, estimate, larger, normal, product, same_size, smaller
+from tensorsmith.lang.define import compute
+from tensorsmith.lang.loops import Loops
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import elementwise
 from tensorsmith.ops.expect import require_choice
 from tensorsmith.ops.interpolation import RADIUS, clamp, floor_index, kernel_weight
+from tensorsmith.ops.movement import reshape
 from tensorsmith.ops.operator import operator, require, require_equal
 from tensorsmith.ops.validate import normal_axes, require_rank
 
@@ -159,6 +160,18 @@ class _Axis:
         # Rounding took less than a half off `size * scale` or added to it, which bounds the scale.
         return larger(ceil_divide(2 * radius * self.size, larger(2 * self.target - 1, 1)), radius)
 
+    def weight(self, tap: Expr, index: Expr) -> Expr:
+        """Of one tap of element `index`. The taps start `radius - 1` below its place."""
+        place, step = self.place(index), tap + 1 - self.radius
+        distance = cast(self.real, step) - (place - call("floor", place))
+        if self.how.antialias:
+            distance *= minimum(self.scale, 1)
+        value = kernel_weight(self.how.mode, distance, self.how.cubic_coefficient)
+        if not self.how.exclude_outside:
+            return value
+        source = floor_index(place) + step
+        return select(all_of(source >= 0, source < self.size), value, 0)
+
 
 def scaled_size(size: Dim, scale: float | Expr) -> Dim:
     """`size * scale` rounded down. The float32 that is closest to 7 / 10 counts as that."""
@@ -269,7 +282,7 @@ def _interpolated(x: Tensor, axes: Sequence[_Axis], real: DType) -> Tensor:
     shrinking = [axis for axis in axes if axis not in growing]
     result = x
     for axis in [*sorted(shrinking, key=lambda a: a.at), *sorted(growing, key=lambda a: -a.at)]:
-        result = _along(result, axis)
+        result = _antialiased(result, axis) if axis.how.antialias else _along(result, axis)
 
     def narrow(value: Expr) -> Expr:
         return cast(x.dtype, value if x.dtype.is_float else call("round", cast(real, value)))
@@ -278,44 +291,47 @@ def _interpolated(x: Tensor, axes: Sequence[_Axis], real: DType) -> Tensor:
 
 
 def _along(x: Tensor, axis: _Axis) -> Tensor:
-    radius, weights = axis.radius, _weights(axis)
+    taps = range(2 * RADIUS[axis.how.mode])
+    weights = compute((len(taps), axis.target), axis.weight, "weights")
     floors = compute((axis.target,), lambda i: floor_index(axis.place(i)), "floors")
 
     def element(*indices: Expr) -> Expr:
-        index = indices[axis.at]
-
-        def term(tap: Dim) -> Expr:
-            source = clamp(as_index(floors[index]) + 1 - radius + tap, axis.size)
-            return cast(axis.real, x(*_replaced(indices, axis.at, source))) * weights[tap, index]
-
-        if isinstance(radius, int) and not axis.how.antialias:
-            return reduce(Expr.__add__, map(term, range(2 * radius)))
-        tap = reduce_axis(2 * radius, "tap")
-        return sum_over(term(tap), axis=tap)
+        index, terms = indices[axis.at], []
+        for tap in taps:
+            source = clamp(as_index(floors[index]) + 1 - axis.radius + tap, axis.size)
+            value = cast(axis.real, x(*_replaced(indices, axis.at, source)))
+            terms.append(value * weights[tap, index])
+        total = reduce(Expr.__add__, terms)
+        if axis.how.exclude_outside:
+            return _normalized(total, reduce(Expr.__add__, (weights[tap, index] for tap in taps)))
+        return total
 
     return compute(_replaced(x.shape, axis.at, axis.target), element, "interpolated")
 
 
-def _weights(axis: _Axis) -> Tensor:
-    """For each tap and each element of the result. The taps start `radius - 1` below the place."""
-    how, radius = axis.how, axis.radius
+def _antialiased(x: Tensor, axis: _Axis) -> Tensor:
+    """Like `_along`, with a kernel that widens as far as the axis shrinks."""
+    outer, inner = product(x.shape[: axis.at]), product(x.shape[axis.at + 1 :])
+    rows = reshape(x, (outer, axis.size, inner))
+    weights = compute((2 * axis.radius, axis.target), axis.weight, "weights")
+    b = Loops("antialiased")
+    result = b.output((outer, axis.target, inner), axis.real)
+    with b.range(outer, kind="parallel") as row, b.range(axis.target) as index:
+        first = b.let(floor_index(axis.place(index)) + 1 - axis.radius, "first")
+        sums, total = b.scratch(inner, axis.real, "sums"), b.scalar(0, axis.real, "total")
+        sums.fill(0)
+        with b.range(2 * axis.radius) as tap:
+            total.value += weights[tap, index]
+            with b.range(inner, kind="vectorized") as at:
+                sums[at] += rows[row, clamp(first + tap, axis.size), at] * weights[tap, index]
+        whole = total.value
+        with b.range(inner, kind="vectorized") as at:
+            result[row, index, at] = _normalized(sums[at], whole)
+    return reshape(b.finish(), _replaced(x.shape, axis.at, axis.target))  # type: ignore[no-any-return]
 
-    def weight(tap: Expr, index: Expr) -> Expr:
-        place = axis.place(index)
-        distance = cast(axis.real, tap + 1 - radius) - (place - call("floor", place))
-        if how.antialias:
-            distance *= minimum(axis.scale, 1)
-        value = kernel_weight(how.mode, distance, how.cubic_coefficient)
-        source = floor_index(place) + 1 - radius + tap
-        inside = all_of(source >= 0, source < axis.size)
-        return select(inside, value, 0) if how.exclude_outside else value
 
-    raw = compute((2 * radius, axis.target), weight, "weights")
-    if not (how.antialias or how.exclude_outside):
-        return raw
-    tap = reduce_axis(2 * radius, "tap")
-    totals = compute((axis.target,), lambda i: sum_over(raw[tap, i], axis=tap), "totals")
-    return elementwise("weights", lambda w, total: select(total == 0, w, w / total), raw, totals)
+def _normalized(value: Expr, weight: Expr) -> Expr:
+    return value / select(weight == 0, 1, weight)
 
 
 def _filled(x: Tensor, axes: Sequence[_Axis], fill: float) -> Tensor:

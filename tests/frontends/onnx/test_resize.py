@@ -65,6 +65,17 @@ def test_antialias_regions_and_integers():
     compare_cases(cases, opset=19, peer=onnx_reference)
 
 
+def test_scales_and_sizes_given_at_run_time():
+    x = normal(1, 2, 10, 6)
+    factors = Open([np.array([1, 1, *pair], "float32") for pair in [(0.7, 2), (1.5, 0.5)]])
+    sizes = Open([np.array([4, 9]), np.array([13, 1])])
+    cases = [
+        Case("Resize", x, None, factors),
+        Case("Resize", x, None, None, sizes, axes=[2, 3], mode="linear"),
+    ]
+    compare_cases(cases, opset=19)
+
+
 @pytest.mark.parametrize("opset", [7, 9, 10])
 def test_early_opsets(opset):
     x = Open([normal(1, 2, 5, 6), normal(1, 2, 8, 3)])
