@@ -89,7 +89,7 @@ class Value(Traced):
 
 @dataclass(eq=False, repr=False)
 class Node:
-    """One use of an operator. `inputs` match the operands of `definition`, and `outputs` its results.
+    """One use of an operator. `inputs` and `outputs` match the tensors of `definition`.
 
     `label` is the name of the layer that it came from. Control flow owns `subgraphs`.
     `binds` are the symbols that have a value once it has run.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from tensorsmith.errors import ArgumentTypeError, UnsupportedError
+from tensorsmith.errors import ArgumentTypeError, ModelError, UnsupportedError
 from tensorsmith.graph.control import Type, branch, repeat
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.passes.constants import constant_value
@@ -108,6 +108,8 @@ class Region:
                 break
         flag = again and elements_of(again)
         stops = again is not None and not (flag and flag[0] is TRUE)
+        if limit is None and not stops:
+            raise ModelError("it has no trip count and its condition stays true, so it never ends")
         local = {counter, *binds, *(var for node in trip.graph.nodes for var in node.binds)}
         types: list[Type] = [(x.dtype, x.shape) for x in carried]
         if stacked := results[len(initial) :]:

@@ -13,7 +13,8 @@ def test_a_loop_carries_collects_and_may_make_no_trip():
     module = ts.compile(
         parse("""
         g (int64 trips, float[1] v) => (last, all) <float[1] k = {1}, bool go = {1}> {
-            last, all = Loop (trips, go, v) <body = b (int64 i, bool c, float[1] old) => (c, new, seen) {
+            last, all = Loop (trips, go, v)
+                <body = b (int64 i, bool c, float[1] old) => (c, new, seen) {
                 new = Add (old, k)
                 seen = Identity (old)
             }>
@@ -28,7 +29,9 @@ def test_a_loop_carries_collects_and_may_make_no_trip():
 def test_a_loop_grows_what_it_carries_until_data_says_stop():
     text = """
     g (float[n, 2] x, float limit, bool go) => (float[?, 2] grown, float[?] sums) {
-        grown, sums = Loop ("", go, x) <body = b (int64 i, bool c, float[?, 2] old) => (bool again, float[?, 2] new, float total) {
+        grown, sums = Loop ("", go, x)
+            <body = b (int64 i, bool c, float[?, 2] old)
+                => (bool again, float[?, 2] new, float total) {
             new = Concat <axis = 0> (old, x, old)
             total = ReduceSum <keepdims = 0> (new)
             again = Less (total, limit)
@@ -41,7 +44,9 @@ def test_a_loop_grows_what_it_carries_until_data_says_stop():
 def test_carried_values_may_swap_places_and_sizes():
     text = """
     g (int64 trips, float[n] a, float[m] b) => (float[?] p, float[?] q) {
-        p, q = Loop (trips, "", a, b) <body = b (int64 i, bool c, float[?] u, float[?] v) => (bool d, float[?] s, float[?] t) {
+        p, q = Loop (trips, "", a, b)
+            <body = b (int64 i, bool c, float[?] u, float[?] v)
+                => (bool d, float[?] s, float[?] t) {
             d = Identity (c)
             s = Identity (v)
             t = Neg (u)
@@ -52,13 +57,17 @@ def test_carried_values_may_swap_places_and_sizes():
 
 def test_loops_and_branches_nest_and_see_all_outer_values():
     text = """
-    g (float[n, 3] x) => (float[3] y, float[?, 3] rows) <float[3] zeros = {0, 0, 0}, int64 two = {2}, int64 zero = {0}> {
+    g (float[n, 3] x) => (float[3] y, float[?, 3] rows)
+        <float[3] zeros = {0, 0, 0}, int64 two = {2}, int64 zero = {0}> {
         shape = Shape (x)
         n = Gather (shape, zero)
-        y, rows = Loop (n, "", zeros) <body = outer (int64 i, bool c, float[3] sum) => (bool c1, float[3] next, float[3] row) {
+        y, rows = Loop (n, "", zeros)
+            <body = outer (int64 i, bool c, float[3] sum)
+                => (bool c1, float[3] next, float[3] row) {
             c1 = Identity (c)
             row = Gather (x, i)
-            next = Loop (i, "", sum) <body = inner (int64 j, bool d, float[3] s) => (bool d1, float[3] t) {
+            next = Loop (i, "", sum)
+                <body = inner (int64 j, bool d, float[3] s) => (bool d1, float[3] t) {
                 d1 = Identity (d)
                 rest = Mod (j, two)
                 even = Equal (rest, zero)
@@ -159,7 +168,8 @@ def test_squeeze_without_axes_follows_the_sizes_of_each_call():
 
 def test_scan_follows_axes_and_directions():
     text = """
-    g (float[2] start, float[2, n] x, float[n, 2] z) => (float[2] last, float[2, n] a, float[n, 2] b) {
+    g (float[2] start, float[2, n] x, float[n, 2] z)
+        => (float[2] last, float[2, n] a, float[n, 2] b) {
         last, a, b = Scan (start, x, z) <
             num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
             scan_output_axes = [1, 0], scan_output_directions = [0, 1],
@@ -177,7 +187,8 @@ def test_sequences_resolve_at_import_even_through_a_loop():
     g (float[3, n] x) => (float[?, n] y, float[n] second) <int64 three = {3}, int64 one = {1}> {
         rows = SplitToSequence <keepdims = 0> (x)
         none = SequenceEmpty ()
-        all = Loop (three, "", none) <body = b (int64 i, bool c, seq(float[n]) old) => (bool d, seq(float[n]) new) {
+        all = Loop (three, "", none)
+            <body = b (int64 i, bool c, seq(float[n]) old) => (bool d, seq(float[n]) new) {
             d = Identity (c)
             row = SequenceAt (rows, i)
             twice = Add (row, row)
@@ -197,7 +208,10 @@ def test_local_functions_take_attributes_and_call_each_other():
         z = local.leak (x)
     }
     <domain: "local", opset_import: ["": 19, "local": 1]>
-    twice <slope> (x) => (y) { z = local.leak <a: float = @slope> (x)  y = local.leak <a: float = @slope> (z) }
+    twice <slope> (x) => (y) {
+        z = local.leak <a: float = @slope> (x)
+        y = local.leak <a: float = @slope> (z)
+    }
     <domain: "local", opset_import: ["": 19]>
     leak <a: float = 0.125> (x) => (y) { y = LeakyRelu <alpha: float = @a> (x) }
     """

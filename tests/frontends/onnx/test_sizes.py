@@ -15,9 +15,12 @@ def output_shapes(module):
 
 def test_the_shape_arithmetic_of_exporters_ends_at_import():
     text = """
-    g (float[b, s, 6] x, float[1, 1, 1] e) => (float[?, ?, ?, ?] heads, float[?, ?, ?] wide, float[?] twice, float[?, ?, ?] padded)
-    <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] open = {-1}, float[1] scale = {2},
-     int64[2] pairs = {-1, 2}, int64[1] front = {-9223372036854775807}, int64[4] others = {0, 0, 0, 0}> {
+    g (float[b, s, 6] x, float[1, 1, 1] e)
+        => (float[?, ?, ?, ?] heads, float[?, ?, ?] wide, float[?] twice, float[?, ?, ?] padded)
+    <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] open = {-1},
+        float[1] scale = {2},
+     int64[2] pairs = {-1, 2}, int64[1] front = {-9223372036854775807}, int64[4] others = {0, 0,
+         0, 0}> {
         shape = Shape (x)
         narrow = Cast <to = 6> (shape)
         lead32 = Slice (narrow, zero, two)
@@ -58,7 +61,8 @@ def test_the_shape_arithmetic_of_exporters_ends_at_import():
 
 def test_a_length_that_floats_from_data_decide():
     text = """
-    g (float[n] durations) => (float[?] frames, bool[n, ?] mask) <float zero = {0}, float one = {1}, int64[1] last = {1}> {
+    g (float[n] durations) => (float[?] frames, bool[n, ?] mask)
+        <float zero = {0}, float one = {1}, int64[1] last = {1}> {
         whole = Ceil (durations)
         total = ReduceSum <keepdims = 0> (whole)
         length = Cast <to = 7> (total)
@@ -82,7 +86,8 @@ def test_shapes_from_data_keep_the_meaning_of_zero_and_minus_one():
 
 def test_slices_clamp_bounds_from_data():
     text = """
-    g (float[n] x, int64[1] start, int64[1] stop, int64[1] step) => (float[?] y) <int64[1] axes = {0}> {
+    g (float[n] x, int64[1] start, int64[1] stop, int64[1] step) => (float[?] y)
+        <int64[1] axes = {0}> {
         y = Slice (x, start, stop, axes, step)
     }"""
     module, end = ts.compile(parse(text)), 2**63 - 1

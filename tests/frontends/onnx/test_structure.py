@@ -8,6 +8,7 @@ from onnx_text import floats, parse
 
 import tensorsmith as ts
 from tensorsmith import errors
+from tensorsmith.frontends.onnx.node import CONVERTERS
 
 WITH_DEFAULT = """
 g (float[2] w, float[2] x) => (y) <float[2] w = {1, 2}, float two = {2}> {
@@ -82,6 +83,16 @@ RECURSIVE = '<domain: "local", opset_import: ["": 19, "local": 1]> f (x) => (y) 
             "z = Fancy (x)  y = local.Odd (z)",
             errors.UnsupportedError,
             r"Fancy \(at 'z'\), local.Odd",
+        ),
+        (
+            'y = Loop ("", "", x) <body = b (i, go, v) => (go, v) {}>',
+            errors.ModelError,
+            "never ends",
+        ),
+        (
+            "y = If (c) <then_branch = a () => (x) {}, else_branch = b () => (c) {}>",
+            errors.UnsupportedError,
+            "If 'y': .*different ranks.*input 'c'.*constants=",
         ),
         ("y = local.f (x)", errors.UnsupportedError, "nested more than"),
         (nested_branches(25), errors.UnsupportedError, "nested more than 24"),
@@ -158,3 +169,21 @@ def test_external_data_cannot_leave_the_folder(external, tmp_path, absolute):
     external.write_bytes(model.SerializeToString())
     with pytest.raises(errors.ModelError, match=r"data\.bin', which is outside the model's folder"):
         ts.compile(external)
+
+
+def test_a_converter_that_trips_is_told_apart_from_an_invalid_node(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "MatMul", lambda node: node.input(0).shape[5])
+    text = "g (float[2, 3] x, float[%d, 3] w) => (y) { y = MatMul (x, w) }"
+    with pytest.raises(errors.ShapeError, match=r"MatMul 'y': .*Incompatible dimensions"):
+        ts.compile(parse(text % 2))
+    with pytest.raises(errors.InternalError, match=r"MatMul 'y': .*IndexError"):
+        ts.compile(parse(text % 3))
+
+
+def test_explicit_loops_on_small_constants_fold_and_can_give_axes():
+    text = """g (float[2, 1, 1] x) => (y) <int64[3] marks = {0, 1, 1}, int64[1] flat = {-1}> {
+        found = NonZero (marks)
+        axes = Reshape (found, flat)
+        y = Squeeze (x, axes)
+    }"""
+    assert ts.compile(parse(text))(floats(2, 1, 1)).tolist() == [0, 1]

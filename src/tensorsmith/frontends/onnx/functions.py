@@ -1,15 +1,16 @@
-"""Operators that are defined by other operators: in ONNX's schemas, or in the model itself."""
+"""ONNX's schemas, and the operators that they or a model define as functions of others."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 import onnx
 
-from tensorsmith.errors import ModelError, UnsupportedError
-from tensorsmith.frontends.onnx.node import Item, TensorList
+from tensorsmith.errors import Error, InternalError, ModelError, ShapeError, UnsupportedError
+from tensorsmith.frontends.onnx.node import Item, Node, TensorList
 from tensorsmith.frontends.onnx.scopes import subgraphs
 
 
@@ -59,6 +60,26 @@ def check_against_schema(node: onnx.NodeProto, opset: int) -> None:
         if attribute.name in declared and attribute.type != int(declared[attribute.name].type):
             wanted = declared[attribute.name].type.name.lower()
             raise ModelError(f"the attribute {attribute.name!r} must be of type {wanted}")
+
+
+@contextmanager
+def diagnosing(node: Node) -> Iterator[None]:
+    """Where a converter trips, ask ONNX's own inference whether the node is at fault."""
+    try:
+        yield
+    except Error:
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        proto = node.proto
+        if schema := find_schema(proto.op_type, node.opset, standard(proto.domain)):
+            types = {
+                name: _type(x) for name, x in zip(proto.input, node.items, strict=True) if name
+            }
+            try:
+                onnx.shape_inference.infer_node_outputs(schema, proto, types)
+            except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as fault:
+                raise ShapeError(str(fault).strip()) from None
+        raise InternalError(f"its converter failed with {error!r}") from error
 
 
 def expand_schema(node: onnx.NodeProto, opset: int, items: Sequence[Item]) -> onnx.FunctionProto:

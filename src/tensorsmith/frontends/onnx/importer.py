@@ -88,7 +88,7 @@ def _import(
         name, kind = info.name, info.type.tensor_type
         with originating_in(f"input {name!r}"):
             if name in constants:
-                inputs[name] = graph.shared_constant(_constant(info, constants[name]), name)
+                inputs[name] = graph.shared_constant(typed_constant(info, constants[name]), name)
             elif name in optional:
                 data = read_initializer(scope.initializers[name], model.folder)
                 given = shapes.get(name, None if kind.HasField("shape") else data.shape)
@@ -105,7 +105,7 @@ def _import(
     return graph
 
 
-def _constant(info: onnx.ValueInfoProto, given: Any) -> NDArray[Any]:
+def typed_constant(info: onnx.ValueInfoProto, given: Any) -> NDArray[Any]:
     """`given` in the type of the input, unless converting would change it beyond rounding."""
     kind, array = info.type.tensor_type, np.asarray(given)
     dtype = element_type(kind.elem_type)

@@ -25,8 +25,8 @@ def _loop(node: Node, body: Body) -> Sequence[Item]:
     limit = node.indices(0) if node.optional(0) else [None]
     if len(limit) != 1:
         raise ModelError(f"the trip count has {len(limit)} elements, expected one")
-    has_condition, initial = node.optional(1) is not None, node.items[2:]
-    begins = node.sizing.decide(as_condition(node.scalar(1))) if has_condition else TRUE
+    initial = node.items[2:]
+    begins = node.sizing.decide(as_condition(node.scalar(1))) if node.optional(1) else TRUE
     if len(node.attribute("body").output) <= len(initial):
         raise ModelError("its body must give a condition and each carried value")
     if not all(isinstance(item, Value) for item in initial):
@@ -40,8 +40,6 @@ def _loop(node: Node, body: Body) -> Sequence[Item]:
             raise ShapeError("the condition that its body gives must have one element")
         return results, again
 
-    if limit[0] is None and not has_condition:
-        raise UnsupportedError("it has neither a trip count nor a condition, so it never ends")
     return node.region.loop(limit[0], begins, _only_tensors(initial), trip)
 
 

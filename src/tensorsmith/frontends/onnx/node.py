@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError, ModelError, UnsupportedError
+from tensorsmith.errors import ArgumentTypeError, ModelError, ShapeError, UnsupportedError
 from tensorsmith.frontends.onnx.reader import read_sparse_tensor, read_tensor
 from tensorsmith.graph.graph import Graph, Value
 from tensorsmith.graph.passes.constants import constant_value
@@ -18,6 +18,7 @@ from tensorsmith.graph.regions import Region
 from tensorsmith.graph.sizing import Scalar, Sizing
 from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import Dim
+from tensorsmith.ir.sizes import static_shape
 
 _REQUIRED: Any = object()
 
@@ -100,13 +101,16 @@ class Node:
 
     def scalars(self, position: int) -> list[Scalar]:
         """The elements of a small input: numbers if constant, else expressions."""
-        return self.sizing.scalars(self.input(position))
+        if static_shape((value := self.input(position)).shape) is None:
+            cause = f"the length of {self.proto.input[position]!r} must be known when compiling"
+            raise ConstantNeededError(cause, tuple(self.region.model_inputs(value)))
+        return self.sizing.scalars(value)
 
     def scalar(self, position: int) -> Scalar:
         """The one element of an input."""
         found = self.scalars(position)
         if len(found) != 1:
-            raise ModelError(f"input {position} has {len(found)} elements, expected one")
+            raise ShapeError(f"input {position} has {len(found)} elements, expected one")
         return found[0]
 
     def indices(self, position: int) -> list[Dim]:

@@ -24,7 +24,7 @@ from tensorsmith.errors import (
     originating_in,
 )
 from tensorsmith.frontends.onnx import functions, loops
-from tensorsmith.frontends.onnx.node import CONVERTERS, Item, Node, TensorList
+from tensorsmith.frontends.onnx.node import CONVERTERS, ConstantNeededError, Item, Node, TensorList
 from tensorsmith.frontends.onnx.reader import read_initializer
 from tensorsmith.frontends.onnx.scopes import Scope, label, origin
 from tensorsmith.graph.graph import Value
@@ -131,7 +131,8 @@ class Walker:
         elif name in loops.CONVERTERS:
             self._complete(loops.CONVERTERS[name](node, self._body(scope, node.attribute("body"))))
         elif name in CONVERTERS:
-            result = CONVERTERS[name](node)
+            with functions.diagnosing(node):
+                result = CONVERTERS[name](node)
             if isinstance(result, onnx.FunctionProto):
                 self._call(scope, node, result)
             else:
@@ -187,8 +188,11 @@ class Walker:
             node.graph.check(Check(conditions[good], "ShapeError", message), origin(node.proto))
             node.sizing.assume(conditions[good])
             self._enter(scopes[good], {})
-        else:
+        elif _kinds(sides[0]._live()) == _kinds(sides[1]._live()):
             self._join(condition, sides)
+        else:
+            cause = "its branches give different ranks or types, so its condition must be known"
+            raise ConstantNeededError(cause, tuple(self._region.model_inputs(node.input(0))))
 
     def _fork(self, scope: Scope, condition: Expr) -> Walker:
         side = Walker(self._model, self._region.inner(), self)
@@ -217,8 +221,6 @@ class Walker:
 
     def _join(self, condition: Expr, sides: Sequence[Walker]) -> None:
         live = [side._live() for side in sides]
-        if any(_length(item) != _length(live[1][key]) for key, item in live[0].items()):
-            raise UnsupportedError("its branches give sequences or optionals of different lengths")
         results = [[x for key in live[0] for x in _tensors(items[key])] for items in live]
         joined = iter(self._region.branch(condition, [side._region for side in sides], results))
         for key, item in live[0].items():
@@ -245,10 +247,6 @@ def _walk_until_alike(sides: Sequence[Walker]) -> tuple[Walker, str] | None:
 
 def _tensors(item: Item) -> tuple[Value, ...]:
     return item.items if isinstance(item, TensorList) else (item,) if item else ()
-
-
-def _length(item: Item) -> tuple[type, int]:
-    return type(item), len(_tensors(item))
 
 
 def _kinds(items: Mapping[Key, Item]) -> dict[Key, Any]:

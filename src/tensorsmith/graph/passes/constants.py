@@ -22,6 +22,8 @@ _MOST_GROWTH = 8
 # Evaluation may hold all the steps of a reduction in memory at once.
 _MOST_STEPS = 1 << 24
 _MOST_STEPS_PER_BYTE = 32
+# Explicit loops are evaluated a statement at a time.
+_MOST_INTERPRETED_BYTES = 2048
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -58,12 +60,16 @@ def constant_value(value: Value) -> NDArray[Any] | None:
 def _fold(node: Node, inputs: list[NDArray[Any] | None]) -> list[NDArray[Any]] | None:
     """The outputs of `node`, if all its `inputs` are there and folding is worth it."""
     arrays, definition = [array for array in inputs if array is not None], node.definition
-    if len(arrays) < len(inputs) or definition.symbols or pattern(node).is_opaque:
+    if len(arrays) < len(inputs) or definition.symbols:
         return None
     given = sum(array.nbytes for array in arrays)
-    if sum(map(_bytes, definition.results)) > max(_SMALL_BYTES, _MOST_GROWTH * given):
+    produced = sum(map(_bytes, definition.results))
+    if produced > max(_SMALL_BYTES, _MOST_GROWTH * given):
         return None
-    if steps(definition) > max(_MOST_STEPS, _MOST_STEPS_PER_BYTE * given):
+    if pattern(node).is_opaque:
+        if given + produced > _MOST_INTERPRETED_BYTES:
+            return None
+    elif steps(definition) > max(_MOST_STEPS, _MOST_STEPS_PER_BYTE * given):
         return None
     with originating_in(node.origin):
         return evaluate(definition.results, dict(zip(definition.operands, arrays, strict=True)))
