@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorsmith.errors import ModelError
 from tensorsmith.frontends.onnx.node import CONVERTERS, Node, converts
+from tensorsmith.ir.sizes import static_shape
 from tensorsmith.ops import reductions, scans
 from tensorsmith.ops.losses import negative_log_likelihood
 from tensorsmith.ops.normalization import log_softmax
@@ -28,7 +29,9 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def _reduction(operator: Callable[..., Any], node: Node) -> Any:
-    axes = node.integers("axes", 1, since=13 if node.proto.op_type == "ReduceSum" else 18)
+    given, since = node.optional(1), 13 if node.proto.op_type == "ReduceSum" else 18
+    is_empty = given is not None and static_shape(given.shape) == (0,)
+    axes = None if is_empty else node.integers("axes", 1, since)
     if not axes:
         # Reducing no axis still applies the rest of the formula, such as a square.
         axes = [] if node.attribute("noop_with_empty_axes", 0) else None
