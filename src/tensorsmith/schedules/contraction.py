@@ -27,6 +27,7 @@ from tensorsmith.schedules.register_tile import (
 # With this many rows to a block, fetching or packing the right operand is a small part of its work.
 _MANY_ROWS = 256
 _BAND_TILES = 4
+_ROW_VECTORS = 8
 _PACKING_TASKS = 16
 _FEWEST_PACKED_PANELS = 2
 
@@ -46,6 +47,14 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     height = 1 if product.row is None else machine.tile_rows(product.row.extent)
     in_order = paired or reads_panels(flow, total, product, width)
     repack = product.rows > 2 * height and not in_order
+    stored = product.right.buffer.shape[-1]
+    multiple = padding_multiple(product, width, lanes)
+    is_padded = in_order and isinstance(stored, int) and stored % multiple == 0
+    if product.row is None or not (repack or is_padded):
+        multiple = 1
+    if product.row is None:
+        # One row runs at the speed of memory, which is higher for several streams than for one.
+        width = lanes * machine.choices.pick("vectors to a row", _ROW_VECTORS, (2, 4))
     chain = _feeding_rows(flow, total, product)
     if chain or store.site:
         band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
@@ -55,9 +64,6 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
         blocks = _Blocks.choose(product, machine, depth, (height, width), repack=repack)
     tiled = [] if product.row is None else parts[product.row], parts[product.column]
 
-    multiple, stored = padding_multiple(product, width, lanes), product.right.buffer.shape[-1]
-    if not repack and not (in_order and isinstance(stored, int) and stored % multiple == 0):
-        multiple = 1
     packed = pack_right(total, product, multiple) if repack else None
     if multiple > 1:
         total, product = _padded(total, product, multiple)
@@ -168,7 +174,7 @@ class _Blocks:
         pick = machine.choices.pick
         counts = [count for count in (1, 2, 4, 8, 16, panels) if 0 < count <= panels]
         if not repack:
-            streams = panels > fitting and product.rows < _MANY_ROWS
+            streams = panels > fitting and 1 < product.rows < _MANY_ROWS
             streams = bool(pick("stream", streams, (0, 1)))
             count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
             return _Blocks(count if count < panels or streams else None, streams=streams)
