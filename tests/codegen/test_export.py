@@ -5,11 +5,13 @@ import sys
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from codegen.foreign import exchange, execute, program, small_cnn
 from support import assert_close, normal, tool
 
 import tensorsmith as ts
+from tensorsmith.codegen.data import Data, check_size
 from tensorsmith.codegen.toolchain import RUNTIME, Toolchain
 
 
@@ -89,6 +91,12 @@ def test_a_file_name_that_cannot_name_symbols_is_refused(models, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_other_targets_refuse_weights_beyond_two_gigabytes():
+    data = Data({}, [(0, np.broadcast_to(np.uint8(0), 2**31))])
+    with pytest.raises(ts.Error, match="holds at most 2,000,000,000 bytes of weights"):
+        check_size(data, ts.Target("aarch64-linux-gnu"))
+
+
 HUGE = """
     import resource, sys
     import numpy as np
@@ -99,13 +107,9 @@ HUGE = """
     total = x = graph.input("x", (1,), "uint8")
     for last in (3, 40):
         weight = np.zeros(size, np.uint8)
-        weight[-1] = last
+        weight[0], weight[-1] = last - 1, last
         total = ts.ops.add(total, ts.ops.max(ts.ops.add(x, weight), keepdims=True))
     graph.output("total", total)
-    try:
-        ts.compile(graph, "aarch64-linux-gnu")
-    except ts.Error as error:
-        print(error)
     ts.compile(graph).export_library(sys.argv[1])
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / (2 * size))
     print(ts.load_module(sys.argv[1])(np.array([1], np.uint8))[0])
@@ -120,10 +124,9 @@ def test_weights_beyond_two_gigabytes_link_and_run(tmp_path):
     library = tmp_path / "huge.so"
     try:
         command = [sys.executable, "-c", textwrap.dedent(HUGE), library]
-        refusal, copies, total = subprocess.check_output(command, text=True).splitlines()
+        copies, total = subprocess.check_output(command, text=True).splitlines()
         assert library.stat().st_size > 2**31
     finally:
         library.unlink(missing_ok=True)
-    assert "holds at most 2,000,000,000 bytes of weights" in refusal
     assert float(copies) < 1.3
     assert int(total) == 1 + 4 + 41

@@ -12,6 +12,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -38,6 +39,15 @@ int64_t ts_process(void) { return getpid(); }
 
 void* ts_allocate_aligned(size_t bytes) {
   void* memory;
+#if defined(__linux__)
+  /* Huge pages spare a first call most of its page faults. */
+  enum { HUGE_PAGE = 2 << 20 };
+  if (bytes >= HUGE_PAGE) {
+    if (posix_memalign(&memory, HUGE_PAGE, bytes)) return NULL;
+    madvise(memory, bytes - bytes % HUGE_PAGE, MADV_HUGEPAGE);
+    return memory;
+  }
+#endif
   return posix_memalign(&memory, TS_CACHE_LINE, bytes ? bytes : 1) ? NULL : memory;
 }
 
