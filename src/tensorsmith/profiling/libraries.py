@@ -44,7 +44,6 @@ class Site:
 @dataclass(frozen=True)
 class TimedModel:
     path: Path
-    graph: Graph
     sites: Sequence[Site]
     decisions: Decisions
     weight_bytes: int
@@ -77,7 +76,7 @@ def build_timed_model(
     program, weights = host_program(graph, table, partial(progress, "scheduling"))
     write_timed(program, target, path, weights.arrays, progress)
     weight_bytes = sum(array.nbytes for _, array in weights.arrays)
-    return TimedModel(path, graph, _sites(program, table.scheduled), decisions, weight_bytes)
+    return TimedModel(path, _sites(program, table.scheduled), decisions, weight_bytes)
 
 
 def _sites(program: Program, table: Mapping[str, Scheduled]) -> list[Site]:

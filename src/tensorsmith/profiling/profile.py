@@ -62,13 +62,12 @@ class Row:
 
 @dataclass(frozen=True)
 class Profile:
-    """`rows` are in running order. `footprint` is the bytes of weights that one run reads."""
+    """`rows` are in running order."""
 
     origin: Origin
     threads: int
     runs: int
     limits: Limits
-    footprint: int
     rows: Sequence[Row]
 
     @property
@@ -128,7 +127,7 @@ def profile(
         )
         rows.append(row)
     origin = Origin.of(target, device.machine)
-    return Profile(origin, result.threads, len(totals), limits, footprint, rows)
+    return Profile(origin, result.threads, len(totals), limits, rows)
 
 
 def _sources(site: Site, row_of: dict[Value, int]) -> list[int]:

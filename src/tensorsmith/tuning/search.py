@@ -139,11 +139,13 @@ def neighbours(options: Options, offered: Mapping[str, Sequence[int]]) -> Iterat
 
 def search(session: Session, tasks: Sequence[Task], reserve: float) -> None:
     """Try candidates until none is left, or only `reserve` seconds are."""
-    executor, remaining = session.executor, list(tasks)
+    executor = session.executor
     is_local = isinstance(executor, LocalProcesses)
     size = 2 * executor.count if isinstance(executor, LocalProcesses) else _CLUSTER_BATCH
     while session.seconds_left > reserve:
         builds: dict[Future[bytes], tuple[Task, Options]] = {}
+        # A task that ran out of candidates may have new ones after the last batch.
+        remaining = list(tasks)
         while remaining and len(builds) < size:
             task = max(remaining, key=lambda task: task.priority)
             if options := task.untried():
@@ -160,8 +162,7 @@ def search(session: Session, tasks: Sequence[Task], reserve: float) -> None:
         finally:
             for build in builds:
                 build.cancel()
-        # A task that had run out may have new neighbours now.
-        tasks = remaining = [task for task in tasks if task not in dropped]
+        tasks = [task for task in tasks if task not in dropped]
 
 
 def _judge_all(
