@@ -52,7 +52,9 @@ def pin_sizes(source: Path, feed: Feed, destination: Path) -> None:
     model = onnx.load(source)
     for info in model.graph.input:
         if info.name in feed:
-            for dim, size in zip(info.type.tensor_type.shape.dim, feed[info.name].shape, strict=True):
+            for dim, size in zip(
+                info.type.tensor_type.shape.dim, feed[info.name].shape, strict=True
+            ):
                 dim.dim_value = size
     onnx.save(model, destination)
 
@@ -65,7 +67,9 @@ def multiply_adds(model: Path) -> int:
 
     nodes = import_model(model).nodes
     stages = (op for node in nodes for op in operations(node.definition.results))
-    products = (op for op in stages if isinstance(op, ComputeOp) and op.reduce_axis and len(op.loads) == 2)
+    products = (
+        op for op in stages if isinstance(op, ComputeOp) and op.reduce_axis and len(op.loads) == 2
+    )
     return sum(volume([*op.axis, *op.reduce_axis]) for op in products)
 
 
@@ -104,7 +108,14 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Iterator[li
         ours = medians.pop("tensorsmith")
         ratios = (medians.get("ONNX Runtime", math.nan) / ours, min(medians.values()) / ours)
         share = work / ours / (statistics.median(peaks) * threads)
-        yield [name, threads, *cells, *(f"{r:.2f}x" for r in ratios), f"{share:.0%}", f"{error:.0e}"]
+        yield [
+            name,
+            threads,
+            *cells,
+            *(f"{r:.2f}x" for r in ratios),
+            f"{share:.0%}",
+            f"{error:.0e}",
+        ]
 
 
 def main() -> None:

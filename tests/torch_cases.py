@@ -2,10 +2,10 @@
 
 import numpy as np
 import torch
+from support import assert_close, normal
 from torch.utils import _pytree as pytree
 
 import tensorsmith as ts
-from support import assert_close, normal
 
 OPEN = torch.export.Dim.DYNAMIC
 

@@ -229,7 +229,9 @@ def test_an_input_with_a_default(tmp_path):
     assert_array_equal([y, module(x), module([1, 2]), module.run({"x": x})["y"]], [[11, 22]] * 4)
     assert_array_equal(module(x, x), [2, 4])
 
-    module.export_library(tmp_path / "m.so", params=tmp_path / "m.params", graph=tmp_path / "m.json")
+    module.export_library(
+        tmp_path / "m.so", params=tmp_path / "m.params", graph=tmp_path / "m.json"
+    )
     executor = create((tmp_path / "m.json").read_text(), ts.load_module(tmp_path / "m.so"), 1, 0)
     executor.load_params(tmp_path / "m.params")
     executor.set_input("x", x)

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from support import normal
 
 import tensorsmith as ts
-from support import normal
 
 A = normal(64, 64)
 
