@@ -10,16 +10,19 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tensorsmith.ir.expr import Binary, Cast, Checked, Expr, Select, Var
 from tensorsmith.ir.polynomial import Polynomial, age
-from tensorsmith.ir.samples import POINTS, values_at
+from tensorsmith.ir.samples import POINTS, values_of
 
 # Inclusive. The ends are ints or infinities.
 Interval: TypeAlias = tuple[float, float]
 ANY: Interval = (-math.inf, math.inf)
 
 # Eliminations per question. The proofs that schedules need take a handful.
-_EFFORT = 60
+_EFFORT = 30
 # Eliminating a quotient multiplies by its divisor, so with open sizes a goal can grow without end.
 _MOST_FACTORS = 64
 
@@ -32,6 +35,7 @@ class Prover:
         self._intervals: dict[Expr, Interval] = {}
         self._mentioned = {atom for fact in self.facts for atom in fact.atoms}
         self._effort = 0
+        self._answers: dict[object, bool] = {}
         self._stated: dict[Expr, Interval] = {}
         for fact in self.facts:
             self._note_bound(fact)
@@ -103,18 +107,19 @@ class Prover:
         low, high = self.interval(polynomial)
         if low >= 0 or high < 0:
             return low >= 0
-        if any(value is not None and value < 0 for value in values_at(polynomial, self._points)):
-            return False
-        self._effort = _EFFORT
-        return self._prove(polynomial)
+        key = frozenset(polynomial.terms.items())
+        if key not in self._answers:
+            self._effort = _EFFORT
+            refuted = (self._points & (values_of(polynomial) < 0)).any()
+            self._answers[key] = not refuted and self._prove(polynomial)
+        return self._answers[key]
 
     @cached_property
-    def _points(self) -> list[int]:
+    def _points(self) -> NDArray[np.bool_]:
         """The sample points at which all facts hold."""
-        points = list(range(POINTS))
+        points = np.ones(POINTS, bool)
         for fact in self.facts:
-            values = zip(points, values_at(fact, points), strict=True)
-            points = [point for point, value in values if value is not None and value >= 0]
+            points &= values_of(fact) >= 0
         return points
 
     def _prove(self, goal: Polynomial) -> bool:
@@ -125,7 +130,8 @@ class Prover:
         if low >= 0 or high < 0 or self._effort <= 0:
             return low >= 0
         self._effort -= 1
-        if any(self.interval(goal - fact)[0] >= 0 for fact in self.facts):
+        related = (f for f in self.facts if any(m and m in goal.terms for m in f.terms))
+        if any(self.interval(goal - fact)[0] >= 0 for fact in related):
             return True
         if cases := self._cases(goal):
             return all(map(self._prove, cases))
@@ -159,7 +165,7 @@ class Prover:
         def at(value: Polynomial) -> Polynomial:
             return slope * value + rest
 
-        for fact in self.facts:
+        for fact in self.facts if atom in self._mentioned else ():
             weight, remainder = fact.linear_in(atom)
             scale = weight.constant
             if scale and (scale > 0) == rising and all(age(a) < age(atom) for a in remainder.atoms):

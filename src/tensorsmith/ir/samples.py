@@ -1,67 +1,80 @@
-"""The values of indices at a few fixed points, which show most false claims to be false.
+"""The values of indices at fixed sample points, which show most false claims to be false.
 
 A failing proof tries everything before it gives up, so a counterexample saves most of its time.
+The points only ever cut such proofs short, so generated code does not depend on them.
 """
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cache
 from typing import TypeAlias
 
-from tensorsmith.ir.expr import Binary, Const, Expr, Var
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsmith.ir.expr import Binary, Expr, Var
 from tensorsmith.ir.polynomial import Polynomial
 
-# None where the index has no value: it needs data, divides by zero, or is in an empty loop.
-Samples: TypeAlias = tuple[int | None, ...]
+# NaN where the index has no value: it needs data, divides by zero, or is in an empty loop.
+Samples: TypeAlias = NDArray[np.float64]
 
-POINTS = 8
-_OPEN_RANGE = 200
-_OPERATORS: dict[str, Callable[[int, int], int | None]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": lambda a, b: a // b if b else None,
-    "mod": lambda a, b: a % b if b else None,
-    "min": min,
-    "max": max,
+# Enough that some satisfy the facts of several tails at once, such as `n % 6 == 5`.
+POINTS = 512
+_OPEN_RANGE = 1000
+_STREAMS = 251
+_LARGEST_EXACT = 2**40
+_UNKNOWN: Samples = np.full(POINTS, np.nan)
+
+
+def _quotient(a: Samples, b: Samples) -> Samples:
+    return np.floor(a / np.where(b == 0, np.nan, b))
+
+
+_OPERATORS: dict[str, Callable[[Samples, Samples], Samples]] = {
+    "//": _quotient,
+    "mod": lambda a, b: a - b * _quotient(a, b),
+    "min": np.minimum,
+    "max": np.maximum,
 }
 
 
-def values_at(polynomial: Polynomial, points: list[int]) -> Iterator[int | None]:
-    terms = [(c, [_samples(atom) for atom in m]) for m, c in polynomial.terms.items()]
-    for point in points:
-        products = [[c, *(atom[point] for atom in atoms)] for c, atoms in terms]
-        known = all(None not in factors for factors in products)
-        yield sum(map(math.prod, products)) if known else None  # type: ignore[arg-type]
+def values_of(polynomial: Polynomial) -> Samples:
+    total, magnitude = np.zeros(POINTS), np.zeros(POINTS)
+    for monomial, coefficient in polynomial.terms.items():
+        term: Samples | float = float(coefficient)
+        for atom in monomial:
+            term = term * _samples(atom)
+        total += term
+        magnitude += np.abs(term)
+    return np.where(magnitude < _LARGEST_EXACT, total, np.nan)
 
 
-def _samples(index: Expr) -> Samples:
-    known: Samples | None = index.__dict__.get("_samples")
+def _samples(atom: Expr) -> Samples:
+    known: Samples | None = atom.__dict__.get("_samples")
     if known is None:
-        known = index.__dict__["_samples"] = _evaluate(index)
+        known = atom.__dict__["_samples"] = _evaluate(atom)
     return known
 
 
-def _evaluate(index: Expr) -> Samples:
-    match index:
-        case Const(value):
-            return (int(value),) * POINTS
+def _of(index: Expr) -> Samples:
+    return values_of(Polynomial.of(index))
+
+
+def _evaluate(atom: Expr) -> Samples:
+    match atom:
         case Var(start=start, stop=stop):
-            starts = (0,) * POINTS if start is None else _samples(start)
-            stops = (_OPEN_RANGE,) * POINTS if stop is None else _samples(stop)
-            return tuple(_pick(index, at, starts[at], stops[at]) for at in range(POINTS))
+            first = np.zeros(POINTS) if start is None else _of(start)
+            count = _OPEN_RANGE if stop is None else _of(stop) - first
+            fractions = _fractions(atom.serial % _STREAMS, is_loop=stop is not None)
+            return np.where(count > 0, first + np.floor(fractions * count), np.nan)
         case Binary(op, left, right) if op in _OPERATORS:
-            pairs = zip(_samples(left), _samples(right), strict=True)
-            return tuple(None if a is None or b is None else _OPERATORS[op](a, b) for a, b in pairs)
-    return (None,) * POINTS
+            return _OPERATORS[op](_of(left), _of(right))
+    return _UNKNOWN
 
 
-def _pick(var: Var, point: int, start: int | None, stop: int | None) -> int | None:
-    """All variables are highest at one point, and all loops at their start at another."""
-    if start is None or stop is None or stop <= start:
-        return None
-    if point == 0 or (point == 1 and var.stop is None):
-        return stop - 1
-    return start if point == 1 else start + hash((var.serial, point)) % (stop - start)
+@cache
+def _fractions(stream: int, *, is_loop: bool) -> Samples:
+    """How far into its range a variable is. Loops are often at an end, and sizes often small."""
+    uniform = np.random.default_rng(stream).random(POINTS)
+    return np.clip(3 * uniform - 0.75, 0, 1 - 1e-12) if is_loop else uniform**2
