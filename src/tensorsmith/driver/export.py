@@ -53,7 +53,7 @@ class Split:
 
 
 def split_weights(program: Program, weights: Weights) -> Split:
-    if not weights:
+    if not any(array.nbytes for _, array in weights):
         raise ArgumentError("this module has no weights to export")
     layout = _fingerprint(program, "block")
     return Split(program, layout, _with_layout({"weights": _block(program, weights)}, layout))
