@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import tensorsmith as ts
 from tensorsmith.cli.display import format_bytes, printable, showing_progress
-from tensorsmith.cli.inputs import read_array
+from tensorsmith.cli.inputs import Constants, read_constants
 from tensorsmith.cli.options import Shapes, parse_shapes
 from tensorsmith.cli.timed import TuningLog
 from tensorsmith.errors import ArgumentError
@@ -32,12 +31,7 @@ def command(
     target: Annotated[str, typer.Option(help="cpu (this machine), or a triple.")] = "cpu",
     cpu: Annotated[str | None, typer.Option(help="The processor, such as x86-64-v2.")] = None,
     shape: Shapes = None,
-    constant: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=VALUE", help="Fix an input's contents: numbers, or a .npy file."
-        ),
-    ] = None,
+    constant: Constants = None,
     params: Annotated[
         Path | None, typer.Option(help="Write the weights to this .params file, not the library.")
     ] = None,
@@ -62,7 +56,7 @@ def command(
             model,
             ts.Target(target, cpu=cpu),
             shapes=parse_shapes(shape),
-            constants=_constants(constant or []),
+            constants=read_constants(constant),
             winograd=winograd,
             tuning=tuning,
             progress=progress,
@@ -71,18 +65,3 @@ def command(
     if not quiet:
         size, seconds = format_bytes(output.stat().st_size), time.perf_counter() - start
         print(printable(f"wrote {output} ({size}) in {seconds:.1f} s"))
-
-
-def _constants(options: list[str]) -> dict[str, Any]:
-    constants = {}
-    for option in options:
-        name, equals, text = option.partition("=")
-        if not equals or name in constants:
-            hint = "give each input once, as in axis=1, sizes=2,3 or mask=mask.npy"
-            raise ArgumentError(f"cannot read --constant {option!r}", hint=hint)
-        listed = f"[{text.rstrip(',')}]" if "," in text and not text.startswith("[") else text
-        try:
-            constants[name] = json.loads(listed.lower())
-        except ValueError:
-            constants[name] = read_array(text)
-    return constants
