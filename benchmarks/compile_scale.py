@@ -80,8 +80,8 @@ def _compile_and_run(folder, layers, width):
         "weights, MB": layers * width * width * 4 / 1e6,
         "Python, CPU s": own.ru_utime + own.ru_stime,
         "clang, CPU s": tools.ru_utime + tools.ru_stime,
-        "Python, peak MB": own.ru_maxrss * unit / 1e6,
-        "clang, peak MB": tools.ru_maxrss * unit / 1e6,
+        # A child inherits its parent's peak, so the two cannot be told apart.
+        "largest process, MB": max(own.ru_maxrss, tools.ru_maxrss) * unit / 1e6,
         "error": float(np.abs(found - wanted).max() / np.abs(wanted).max()),
     }
 

@@ -69,11 +69,11 @@ def test_memory_does_not_grow_over_calls_with_changing_shapes():
 def test_ten_thousand_nodes_compile_in_little_memory():
     result = measure(layers=1000, width=32)
     assert result["error"] < 1e-3
-    assert max(result["Python, peak MB"], result["clang, peak MB"]) < 500
+    assert result["largest process, MB"] < 500
 
 
 @pytest.mark.slow
 def test_compiling_takes_less_than_four_times_the_weights():
     result = measure(layers=6, width=4096)
     assert result["error"] < 1e-4
-    assert result["Python, peak MB"] + result["clang, peak MB"] < 4 * result["weights, MB"] + 500
+    assert result["largest process, MB"] < 4 * result["weights, MB"] + 500

@@ -52,7 +52,7 @@ class WeightBlock:
                 continue
             content = array.reshape(-1).view(np.uint8)
             sample = content.size, content[:: content.size // 256 | 1].tobytes()
-            if sample not in alike or not np.array_equal(alike[sample][1], content):
+            if sample not in alike or alike[sample][1].data != content.data:
                 start = -(-end // ALIGNMENT) * ALIGNMENT
                 alike[sample], end = (start, content), start + array.nbytes
                 self.arrays.append((start, array))
