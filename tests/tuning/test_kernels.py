@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -148,6 +149,16 @@ def test_a_dask_worker_is_killed_midway_and_nothing_is_lost(tmp_path, monkeypatc
     assert before_the_kill and trials[: len(before_the_kill)] == before_the_kill
     assert len({frozenset(trial["choices"].items()) for trial in trials}) == len(trials) == 7
     assert all(trial["ratio"] for trial in trials)
+
+
+def test_a_cluster_that_does_not_answer_is_named(monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr(executors, "_CONNECT_TIMEOUT", 0.2)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        cluster = executors.dask_executor(f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(ts.Error, match="cannot reach a Dask scheduler"), cluster:
+            pass
 
 
 def test_expressions_survive_the_journey_to_a_worker():
