@@ -23,7 +23,7 @@ RUNNABLE = [
     "wasm32-wasi",
     pytest.param("riscv64-linux-gnu", marks=slow),
     pytest.param("x86_64-linux-musl", marks=slow),
-    pytest.param("x86_64-windows-gnu", marks=[slow, pytest.mark.hardware]),
+    pytest.param("x86_64-windows-gnu", marks=slow),
 ]
 
 
