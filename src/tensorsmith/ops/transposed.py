@@ -164,4 +164,5 @@ def fold_blocks(
         place, inside = window.unpadded(position, taps)
         with b.if_(inside):
             images[n, c, *place] += x[n, c * count + ravel(taps, kernel), ravel(position, grid)]
-    return converted(b.finish(), x.dtype)
+    folded: Tensor = b.finish()
+    return converted(folded, x.dtype)

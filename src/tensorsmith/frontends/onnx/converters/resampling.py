@@ -91,8 +91,7 @@ def _affine_grid(node: Node) -> Any:
 def _deform_conv(node: Node) -> Any:
     return deform_conv(
         *map(node.input, range(3)),
-        bias=node.optional(3),
-        mask=node.optional(4),
+        *map(node.optional, (3, 4)),
         offset_groups=node.attribute("offset_group", 1),
         **convolution_attributes(node, node.input(1)),
     )
