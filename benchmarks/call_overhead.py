@@ -25,7 +25,7 @@ def vector_add():
 
 def best(statement, **names):
     """Seconds per call. The least of many short runs, since noise only adds."""
-    return min(timeit.repeat(statement, globals=names, number=2000, repeat=25)) / 2000
+    return min(timeit.repeat(statement, globals=names, number=200, repeat=250)) / 200
 
 
 def from_cpp(module):
