@@ -102,7 +102,7 @@ class Layers:
 
     def first_difference(self) -> Difference | None:
         found = self._first_wrong(self._producers) or self._bisect()
-        return found and Difference(surgery.label(self._producers[found.name]), found)
+        return Difference(surgery.label(self._producers[found.name]), found) if found else None
 
     def _bisect(self) -> Comparison | None:
         """Showing every tensor prevents fusion, so look for the shortest wrong prefix instead."""

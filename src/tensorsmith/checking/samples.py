@@ -130,19 +130,20 @@ def _draw(
     random: np.random.Generator,
 ) -> Array:
     dtype, name = as_dtype(parameter.dtype), parameter.name.lower()
+    lowest, highest = (0, 2**24) if dtype.is_float else map(int, dtype.limits)
     values: Array
     if _is_mask(parameter):
         values = np.ones(shape)
         if len(shape) == 2:
             values[1:, shape[1] - shape[1] // 4 :] = 0
     elif bound is not None:
-        values = random.integers(0, max(min(bound, dtype.limits[1]), 1), shape)
+        values = random.integers(0, max(min(bound, highest), 1), shape)
     elif dtype.is_float:
         is_setting = len(shape) <= 1 and math.prod(shape) <= _SETTINGS
         positive = guess.positive or is_setting
         values = random.uniform(0.5, 1, shape) if positive else random.standard_normal(shape)
     elif dtype.bits == 8:
-        values = random.integers(*map(int, dtype.limits), shape, endpoint=True)
+        values = random.integers(lowest, highest + 1, shape)
     elif "len" in name and len(shape) <= 1:
         values = np.full(shape, 1 if guess.positive else guess.length)
     else:

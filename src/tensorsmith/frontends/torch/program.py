@@ -45,6 +45,7 @@ def split_examples(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]
         raise ArgumentError(
             "a PyTorch module needs example inputs", hint="pass example_inputs=(x,)"
         )
+    args: tuple[Any, ...]
     if isinstance(example_inputs, Mapping):
         args, kwargs = (), dict(example_inputs)
     elif isinstance(example_inputs, list | tuple):
@@ -123,4 +124,5 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     kept = CONVERTERS | COMPLEX_CONVERTERS
     table = {op: rule for op, rule in table.items() if op not in kept}
     with _reporting(UnsupportedError, "PyTorch cannot decompose the program"):
-        return program.run_decompositions(table | recurrent.DECOMPOSITIONS)
+        result: ExportedProgram = program.run_decompositions(table | recurrent.DECOMPOSITIONS)
+    return result
