@@ -189,3 +189,21 @@ def test_unnamed_sizes_are_independent_and_annotations_may_be_stale():
     a, b, c, d = (x.type.tensor_type.shape.dim[0] for x in model.graph.input)
     a.dim_param, b.dim_param, c.dim_value, d.dim_value = "?", "?", -1, -1
     assert ts.compile(model)(*map(floats, (1, 2, 3, 4))).shape == (10,)
+
+
+def test_empty_parts_leave_the_others_as_they_are():
+    text = """
+    g (float[n, 2] x, float[0, 2] past, int64 trips)
+        => (float[?, 2] y, float[?, 2] all, float[?, 2] padded, float[?, ?] tiled)
+        <float[0, 2] none = {}, int64[4] pads = {1, 0, 2, 0}, int64[2] repeats = {3, 2}> {
+        joined = Concat <axis = 0> (none, past, x, none)
+        y = Softmax <axis = 0> (joined)
+        all = Loop (trips, "", none)
+            <body = b (int64 i, bool c, float[?, 2] old) => (bool d, float[?, 2] new) {
+                d = Identity (c)
+                new = Concat <axis = 0> (old, y)
+            }>
+        padded = Pad (past, pads)
+        tiled = Tile (past, repeats)
+    }"""
+    agrees(text, *({"x": normal(n, 2), "past": floats(0, 2), "trips": ints(n - 1)} for n in (1, 3)))
