@@ -20,7 +20,6 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
-import tensorsmith as ts
 from tensorsmith import onnx_backend
 from tensorsmith.errors import UnsupportedError
 from tensorsmith.files import replacing
@@ -55,6 +54,10 @@ class Outcome:
         expected = EXPECTED.get(self.name, "passed")
         detail = " ".join(self.detail.split())[:300]
         return f"{self.name}: {self.status} (on record: {expected}) {detail}"
+
+
+def count(status):
+    return sum(one == status for one in EXPECTED.values())
 
 
 @cache
@@ -167,7 +170,7 @@ def main(pattern=""):
             if not outcome.is_expected:
                 surprises += 1
                 print(outcome, flush=True)
-    print(f"tensorsmith {ts.__version__}: {surprises} of {len(names)} cases are not as on record")
+    print(f"{surprises} of {len(names)} cases are not as on record")
     return bool(surprises)
 
 

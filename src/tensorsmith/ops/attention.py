@@ -6,6 +6,7 @@ matrix product. Its tensors have the axes batch, heads, positions and features.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorsmith.ir.build import all_of, call, cast, select
@@ -14,7 +15,7 @@ from tensorsmith.ir.sizes import larger, normal, same_size
 from tensorsmith.lang.define import compute
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.broadcasting import broadcast_indices, elementwise
-from tensorsmith.ops.movement import reshape, transpose
+from tensorsmith.ops.movement import transpose
 from tensorsmith.ops.normalization import masked_softmax, require_broadcast
 from tensorsmith.ops.operator import operator, require, require_equal
 from tensorsmith.ops.pointwise import multiply
@@ -63,8 +64,7 @@ def _grouped_product(a: Any, b: Any) -> Any:
     heads, groups = a.shape[-3], b.shape[-3]
     if same_size(heads, groups) or same_size(groups, 1) or same_size(heads, 1):
         return matmul(a, b)
-    product = matmul(_in_groups(a, groups), _in_groups(b, groups))
-    return reshape(product, (*product.shape[:-4], heads, *product.shape[-2:]))
+    return _out_of_groups(matmul(_in_groups(a, groups), _in_groups(b, groups)), heads)
 
 
 @operator
@@ -77,6 +77,25 @@ def _in_groups(x: Tensor, groups: Dim) -> Tensor:
         lambda *i: x(*i[:-4], i[-4] * width + i[-3], *i[-2:]),
         "grouped",
     )
+
+
+@operator
+def _out_of_groups(x: Tensor, heads: Dim) -> Tensor:
+    *batch, groups, width, rows, columns = x.shape
+    require_equal(groups * width, heads, "the number of heads")
+    return compute(
+        (*batch, heads, rows, columns),
+        lambda *i: x(*i[:-3], i[-3] // width, i[-3] % width, *i[-2:]),
+        "ungrouped",
+    )
+
+
+@operator
+def with_sizes(x: Tensor, shape: Sequence[Dim], what: str) -> Tensor:
+    """`x`, checked to have `shape`. Open sizes that are known to be equal need not broadcast."""
+    for axis, (found, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+        require_equal(found, wanted, f"the size of axis {axis} of {what}")
+    return compute(shape, lambda *i: x[i], "checked")
 
 
 @operator

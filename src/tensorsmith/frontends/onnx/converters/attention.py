@@ -11,7 +11,13 @@ from tensorsmith.frontends.onnx.reader import element_type
 from tensorsmith.graph.graph import Value
 from tensorsmith.ir.dtype import promote
 from tensorsmith.ir.sizes import different_size
-from tensorsmith.ops.attention import attend, attention_scores, mask_scores, rotary_embedding
+from tensorsmith.ops.attention import (
+    attend,
+    attention_scores,
+    mask_scores,
+    rotary_embedding,
+    with_sizes,
+)
 from tensorsmith.ops.normalization import masked_softmax
 from tensorsmith.ops.precision import converted
 from tensorsmith.ops.validate import require_rank
@@ -45,6 +51,8 @@ def _attention(node: Node) -> Any:
     if past_key is not None:
         key = ops.concatenate([past_key, key], axis=2)
         value = ops.concatenate([past_value, value], axis=2)
+    key = with_sizes(key, (query.shape[0], *key.shape[1:]), "the keys")
+    value = with_sizes(value, (*key.shape[:3], value.shape[3]), "the values")
     scores = attention_scores(query, key, node.attribute("scale", None))
     cap = node.attribute("softcap", 0.0)
     capped = ops.tanh(scores / cap) * cap if cap > 0 else scores
