@@ -74,7 +74,7 @@ def multiply_adds(model: Path) -> int:
 
 
 def prepare(case: Case, engines: list[str], folder: Path) -> dict[str, Path]:
-    """The file that each engine loads. The inputs and ONNX Runtime's result are saved beside them."""
+    """The file that each engine loads. The inputs and the expected result are saved too."""
     from models import MODELS
 
     feed, model = MODELS[case.model].inputs(**case.sizes), folder / "model.onnx"

@@ -1,4 +1,4 @@
-"""tensorsmith and its peers behind one interface. Each is imported only in the process that times it."""
+"""tensorsmith and its peers behind one interface. Each is imported only where it is timed."""
 
 import subprocess
 from collections.abc import Callable

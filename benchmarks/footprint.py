@@ -1,4 +1,4 @@
-"""What a model costs apart from running it: compile time, library size, start-up time and memory."""
+"""What a model costs besides its runs: compile time, library size, start-up time and memory."""
 
 import argparse
 import json

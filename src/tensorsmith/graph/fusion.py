@@ -86,7 +86,7 @@ class Group:
 
 
 def _permuted(tensor: Tensor, order: list[int]) -> Tensor:
-    return tensor if order == sorted(order) else transpose(tensor, order)  # type: ignore[no-any-return]
+    return tensor if order == sorted(order) else transpose(tensor, order)
 
 
 def fuse(graph: Graph, layouts: Layouts) -> list[Group]:

@@ -36,7 +36,7 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
 
 def converted(x: _Operand, dtype: DType) -> _Operand:
     """`cast`, unless there is nothing to do."""
-    return x if x.dtype == dtype else cast(x, dtype)  # type: ignore[no-any-return]
+    return x if x.dtype == dtype else cast(x, dtype)
 
 
 def widened(x: _Operand) -> _Operand:

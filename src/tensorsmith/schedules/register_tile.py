@@ -100,7 +100,9 @@ def reads_pairs(flow: Dataflow, total: Stage, product: Contraction, machine: Mac
     plain = op.step is product.left.astype("int32") * product.right.astype("int32")
     adjacent = all(flow.stride(operand, depth) == 1 for operand in operands)
     even = isinstance(depth.extent, int) and depth.extent % 2 == 0
-    return plain and adjacent and even and flow.stride(product.right, product.column) == 2
+    columns = product.column.extent
+    wide = isinstance(columns, int) and columns >= machine.lanes(op.outputs[0].dtype)
+    return plain and adjacent and even and wide and flow.stride(product.right, product.column) == 2
 
 
 def reads_panels(flow: Dataflow, total: Stage, product: Contraction, width: int) -> bool:

@@ -42,11 +42,13 @@ class Blocking:
         panels: Value = pack_panels(narrow, width, groups, steps)
         return panels
 
-    def narrowed(self, x: Value, weight: Value, depth: Dim) -> tuple[Value, int]:
+    def narrowed(self, x: Value, weight: Value, depth: Dim, columns: Dim) -> tuple[Value, int]:
         """`x` as the product will read it, and how many steps one instruction takes."""
         source = x.producer.inputs[0] if x.producer and x.producer.operator is centre else x
         quantized = self.pairs and x.dtype is INT32 and source.dtype.bits == 8
         if not quantized or weight.data is None or not isinstance(depth, int) or depth % 2:
+            return x, 1
+        if estimate(columns) * INT32.size < self.panel_bytes:
             return x, 1
         fits = weight.data.min(initial=0) > -(2**15) and weight.data.max(initial=0) < 2**15
         return (ops.cast(x, "int16"), 2) if fits else (x, 1)
@@ -60,7 +62,7 @@ def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
         if node.operator is ops.matmul:
             a, b = arguments["a"], arguments["b"]
             if b.ndim == 2 and b.data is not None:
-                a, steps = blocking.narrowed(a, b, b.shape[0])
+                a, steps = blocking.narrowed(a, b, *b.shape)
                 return packed_matmul(a, blocking.pack(b, steps=steps), b.shape[1], steps)
         return None
 
@@ -82,7 +84,7 @@ def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> A
     filters_last = ops.transpose(weight, (*range(2, x.ndim), 1, 0))
     if groups > 1 and static_shape(weight.shape[:2]) == (groups, 1):
         return depthwise_conv(x, filters_last, **geometry)
-    x, steps = blocking.narrowed(x, weight, weight.shape[1])
+    x, steps = blocking.narrowed(x, weight, weight.shape[1], filters // groups)
     return packed_conv(
         x, blocking.pack(filters_last, groups, steps), filters, **geometry, steps=steps
     )
