@@ -27,7 +27,7 @@ def add_all(checks, x, **how):
         checks.add(operator, x, expected=expected, floor=1, **how)
 
 
-@pytest.mark.parametrize("open_sizes", [False, True])
+@pytest.mark.parametrize("open_sizes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_any_axes(open_sizes):
     checks, x = Checks(open_sizes), normal(3, 5, 19)
     add_all(checks, x, axis=(0, -1), keepdims=True)
