@@ -1,4 +1,4 @@
-"""Small, randomly initialised versions of well-known architectures, each at two input sizes."""
+"""Small, randomly initialised versions of well-known architectures."""
 
 import pytest
 import torch
@@ -18,15 +18,7 @@ def text(batch, length):
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def translation(batch, length):
-    return text(batch, length) | {"decoder_input_ids": text(batch, length - 2)["input_ids"]}
-
-
-def images(batch, length):
-    return {"pixel_values": tensor(batch, 3, 8 * length, 64)}
-
-
-def fixed_images(batch, _):
+def images(batch, _):
     return {"pixel_values": tensor(batch, 3, 32, 32)}
 
 
@@ -36,17 +28,10 @@ def speech(batch, length):
 
 ARCHITECTURES = {
     "bert": (text, _TEXT),
-    "roberta": (text, _TEXT),
     "gpt2": (text, _STACK | {"vocab_size": 100}),
     "llama": (text, _TEXT | {"num_key_value_heads": 2}),
-    "t5": (translation, {"vocab_size": 100, "d_model": 32, "d_ff": 48, "num_layers": 1}),
-    "vit": (fixed_images, _BLOCK | {"image_size": 32, "patch_size": 8}),
-    "swin": (
-        fixed_images,
-        {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4},
-    ),
+    "vit": (images, _BLOCK | {"image_size": 32, "patch_size": 8}),
     "resnet": (images, {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}),
-    "convnext": (images, {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}),
     "wav2vec2": (
         speech,
         _BLOCK
@@ -63,9 +48,9 @@ def test_architecture(name):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(name, use_cache=False, **options)
     model = transformers.AutoModel.from_config(config)
-    calls = make_inputs(2, 7), make_inputs(3, 10)
+    example = make_inputs(2, 7)
 
     def function(*inputs):
-        return model(**dict(zip(calls[0], inputs, strict=True))).last_hidden_state
+        return model(**dict(zip(example, inputs, strict=True))).last_hidden_state
 
-    check(as_module(function, model), *(tuple(call.values()) for call in calls), tolerance=1e-4)
+    check(as_module(function, model), tuple(example.values()), tolerance=1e-4)

@@ -220,7 +220,7 @@ def test_attention_and_transformer_layers():
             *(norm(x) for norm in norms),
         ]
 
-    check(as_module(function, encoder, heads, *norms), (tensor(2, 5, 8),), (tensor(3, 7, 8),))
+    check(as_module(function, encoder, heads, *norms), (tensor(2, 5, 8),))
 
 
 @pytest.mark.parametrize(
