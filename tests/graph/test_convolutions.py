@@ -132,3 +132,14 @@ def test_quantized_products_take_two_steps_at_once_and_stay_exact():
     np.testing.assert_array_equal(y, torch_conv(x.astype(np.int32) - 3, first, pads=1))
     np.testing.assert_array_equal(again, np.einsum("nchw,cf->nfhw", y.astype(np.int8), second))
     np.testing.assert_array_equal(z, y.reshape(35, 22).astype(np.int8) @ second)
+
+
+def test_no_division_by_an_open_size_is_left_in_a_register_tile():
+    graph = ts.Graph()
+    graph.output("y", ops.conv(graph.input("x", ("n", 32, "length")), normal(16, 32, 5), pads=2))
+    module = ts.compile(graph)
+    steps = [line for line in module.get_source("vectors").splitlines() if "* weight[" in line]
+    assert steps
+    assert not any("length" in line and ("//" in line or "%" in line) for line in steps)
+    x = normal(2, 32, 13)
+    assert_close(module(x), torch_conv(x, normal(16, 32, 5), pads=2))

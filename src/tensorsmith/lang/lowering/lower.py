@@ -14,6 +14,7 @@ from tensorsmith.ir.simplify_loops import simplify_loops
 from tensorsmith.ir.stmt import Check, block, verbatim
 from tensorsmith.ir.traverse import captures, free_variables
 from tensorsmith.ir.verify import verify
+from tensorsmith.lang.lowering.hoist import hoist_divisions
 from tensorsmith.lang.lowering.nest import build_nest
 from tensorsmith.lang.lowering.passes import expand_powers, flatten, truncate_divisions
 from tensorsmith.lang.lowering.placement import Placement
@@ -56,7 +57,7 @@ def specialise(kernel: Kernel, vector_bytes: int) -> Kernel:
     body = spread_prefetches(body)
     body = vectorize(expand_powers(body), vector_bytes, simplify)
     body = simplify_loops(body, simplify, unroll=True)
-    body = truncate_divisions(body, simplify)
+    body = hoist_divisions(truncate_divisions(body, simplify))
     result = replace(kernel, body=body)
     verify(result)
     return result
