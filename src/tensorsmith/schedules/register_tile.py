@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from tensorsmith.ir.expr import Axis, Binary, Expr, Load
+from tensorsmith.ir.expr import Axis, Binary, Expr, Load, Select
 from tensorsmith.ir.sizes import estimate
-from tensorsmith.ir.traverse import loads
+from tensorsmith.ir.traverse import loads, walk
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Tensor
 from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
@@ -115,6 +115,10 @@ def reads_panels(flow: Dataflow, total: Stage, product: Contraction, width: int)
 def padding_multiple(product: Contraction, width: int, lanes: int) -> int:
     """What to round the columns up to, if the last tile would otherwise not fit in registers."""
     columns = product.column.extent
+    indices = walk(*product.left.indices, *product.right.indices)
+    if any(isinstance(expr, Select | Load) for expr in indices):
+        # An operand that is gathered or broadcast at run time would need a guard in each lane.
+        return 1
     if not isinstance(columns, int):
         return width
     vectors, rest = divmod(columns % width, lanes)
