@@ -47,7 +47,10 @@ def report(name: str, folder: Path) -> None:
     feed, model, library = MODELS[name].inputs(), folder / "model.onnx", folder / "model.so"
     pin_sizes(MODELS[name].path(), feed, model)
     np.savez(folder / "feed.npz", **feed)
-    cold, warm = (command_line("compile", model, "-qo", library, cache=folder)[1] for _ in range(2))
+    cold, *again = (
+        command_line("compile", model, "-qo", library, cache=folder)[1] for _ in range(4)
+    )
+    warm = statistics.median(again)
     description = json.loads(command_line("inspect", library, "--json", cache=folder)[0])
     weights = description["weight_bytes"]
     print(f"{name} compiles in {cold:.1f} s with an empty cache, and again in {warm:.1f} s.")

@@ -96,7 +96,7 @@ def test_early_opsets(opset):
         ((None, scales(2)), {}, "3 scales for 4 axes"),
         ((), {}, "neither scales nor sizes"),
         ((None, scales(2, 2)), {"mode": "lanczos"}, "mode cannot be 'lanczos'"),
-        ((None, None, Const([1, 1, -2, 2], "int64")), {}, "cannot resize 3 elements to -2"),
+        ((None, None, Const([1, 1, -2, 2], "int64")), {}, "a size cannot be negative, got -2"),
     ],
 )
 def test_refusals(inputs, attributes, message):
