@@ -1,19 +1,20 @@
 """Whole models against the peers: each engine in its own process, in alternating rounds."""
 
 import argparse
-import json
 import math
 import os
 import statistics
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from engines import ENGINES, Feed, convert_for_ncnn
-from timing import fma_peak, in_process, median_seconds, print_table
+from timing import Worker, fma_peak, median_seconds, print_table, serve, speed_up
 
 import tensorsmith as ts
 
@@ -38,11 +39,18 @@ CASES = {
 }
 
 
-def worker(engine: str, path: str, folder: str, threads: int, seconds: float) -> dict[str, float]:
+@cache
+def loaded(engine: str, path: str, folder: str, threads: int) -> tuple[Callable[[], Any], float]:
+    """A call of the engine, and the relative error of its result."""
     call = ENGINES[engine](path, dict(np.load(Path(folder, "feed.npz"))), threads)
     expected = np.load(Path(folder, "expected.npy"))
     error = np.abs(call().reshape(expected.shape) - expected).max() / np.abs(expected).max()
-    return {"seconds": median_seconds(call, seconds), "error": float(error)}
+    return call, float(error)
+
+
+def worker(seconds: float, **setting: Any) -> dict[str, float]:
+    call, error = loaded(**setting)
+    return {"seconds": median_seconds(call, seconds), "error": error}
 
 
 def pin_sizes(source: Path, feed: Feed, destination: Path) -> None:
@@ -95,19 +103,24 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Iterator[li
     for threads in options.threads:
         times: dict[str, list[float]] = {engine: [] for engine in files}
         peaks, error = [], math.nan
-        for _ in range(options.rounds):
-            peaks.append(peak())
-            for engine, path in files.items():
-                request = {"engine": engine, "path": str(path), "folder": str(folder)}
-                request |= {"threads": threads, "seconds": options.seconds}
-                result = in_process(__file__, request, threads)
-                times[engine].append(result["seconds"])
-                error = result["error"] if engine == "tensorsmith" else error
-        medians = {engine: statistics.median(values) for engine, values in times.items()}
-        cells = [f"{medians[e] * 1e3:.1f}" if e in medians else "" for e in options.engines]
-        ours = medians.pop("tensorsmith")
-        ratios = (medians.get("ONNX Runtime", math.nan) / ours, min(medians.values()) / ours)
-        share = work / ours / (statistics.median(peaks) * threads)
+        setting = {"folder": str(folder), "threads": threads, "seconds": options.seconds}
+        with ExitStack() as stack:
+            workers = {engine: stack.enter_context(Worker(__file__, threads)) for engine in files}
+            for _ in range(options.rounds):
+                for engine, path in files.items():
+                    result = workers[engine].ask(engine=engine, path=str(path), **setting)
+                    times[engine].append(result["seconds"])
+                    if engine == "tensorsmith":
+                        error = result["error"]
+                        peaks.append(peak())
+        cells = [
+            f"{statistics.median(times[e]) * 1e3:.1f}" if e in times else ""
+            for e in options.engines
+        ]
+        ours = times.pop("tensorsmith")
+        gains = {engine: speed_up(ours, theirs) for engine, theirs in times.items()}
+        ratios = (gains.get("ONNX Runtime", math.nan), min(gains.values()))
+        share = work / statistics.median(ours) / (max(peaks) * threads)
         yield [
             name,
             threads,
@@ -122,13 +135,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0, help="of timing in each round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.25, help="of timing in each round")
     parser.add_argument("--peers", nargs="+", default=list(ENGINES)[1:], choices=list(ENGINES)[1:])
-    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        print(json.dumps(worker(**options.worker)))
+        serve(worker)
         return
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     options.engines = ["tensorsmith", *options.peers]

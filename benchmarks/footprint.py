@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from engines import ENGINES
+from timing import Worker, print_table, serve
 
 PACKAGES = {"tensorsmith": "tensorsmith", "ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
 
@@ -42,7 +43,6 @@ def command_line(*arguments: object, cache: Path) -> tuple[str, float]:
 def report(name: str, folder: Path) -> None:
     from compare import pin_sizes
     from models import MODELS
-    from timing import in_process, print_table
 
     feed, model, library = MODELS[name].inputs(), folder / "model.onnx", folder / "model.so"
     pin_sizes(MODELS[name].path(), feed, model)
@@ -60,8 +60,9 @@ def report(name: str, folder: Path) -> None:
     for _ in range(5):
         for engine, results in runs.items():
             path = library if engine == "tensorsmith" else model
-            request = {"engine": engine, "path": str(path), "inputs": str(folder / "feed.npz")}
-            results.append(in_process(__file__, request))
+            with Worker(__file__) as fresh:
+                inputs = str(folder / "feed.npz")
+                results.append(fresh.ask(engine=engine, path=str(path), inputs=inputs))
     rows = [
         [
             engine,
@@ -76,10 +77,10 @@ def report(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="resnet18")
-    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        print(json.dumps(worker(**options.worker)))
+        serve(worker)
         return
     with tempfile.TemporaryDirectory() as folder:
         report(options.model, Path(folder))

@@ -1,16 +1,17 @@
 """Auto-scheduled kernels against NumPy and torch, and the time to build a small one."""
 
 import argparse
-import json
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from timing import in_process, median_seconds, print_table
+from timing import Worker, median_seconds, print_table, serve, speed_up
 
 import tensorsmith as ts
 from tensorsmith import te
@@ -46,6 +47,7 @@ def bias_gelu(x: te.Tensor, bias: te.Tensor) -> te.Tensor:
     return te.compute(x.shape, lambda i, j: 0.5 * y[i, j] * (1 + te.erf(y[i, j] * 0.5**0.5)))
 
 
+ENGINES = ("tensorsmith", "torch", "NumPy")
 ROWS = (4096, 768)
 CASES: dict[str, tuple[Callable[..., te.Tensor], list[tuple[int, ...]]]] = {
     "matmul 1024x1024x1024": (matmul, [(1024, 1024), (1024, 1024)]),
@@ -74,24 +76,41 @@ def torch_call(
     return calls[kernel]
 
 
-def worker(engine: str, libraries: dict[str, str], threads: int) -> dict[str, float]:
-    times = {}
-    for name, library in libraries.items():
-        kernel, shapes = CASES[name]
-        module = ts.load_module(library, threads=threads)
-        arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
-        arrays.append(np.empty(module["main"].outputs[0].shape, np.float32))
-        if engine == "tensorsmith":
-            times[name] = median_seconds(lambda m=module, a=arrays: m(*a), 0.4)
-        elif engine == "torch":
-            call = torch_call(kernel, arrays, threads)
-            expected = call().numpy()
-            error = np.abs(ts.load_module(library, threads=1)(*arrays[:-1]) - expected).max()
-            assert error < 1e-5 * np.abs(expected).max(), f"{name} is wrong by {error}"
-            times[name] = median_seconds(call, 0.4)
-        elif kernel is matmul:
-            times[name] = median_seconds(lambda a=arrays: np.matmul(*a), 0.4)
-    return times
+@cache
+def loaded(engine: str, name: str, library: str, threads: int) -> Callable[[], Any]:
+    kernel, shapes = CASES[name]
+    module = ts.load_module(library, threads=threads)
+    arrays = [np.random.default_rng(0).standard_normal(shape, np.float32) for shape in shapes]
+    arrays.append(np.empty(module["main"].outputs[0].shape, np.float32))
+    if engine != "torch":
+        return partial(module if engine == "tensorsmith" else np.matmul, *arrays)
+    call = torch_call(kernel, arrays, threads)
+    expected = call().numpy()
+    error = np.abs(module(*arrays[:-1]) - expected).max()
+    assert error < 1e-5 * np.abs(expected).max(), f"{name} is wrong by {error}"
+    return call
+
+
+def worker(**setting: Any) -> float:
+    return median_seconds(loaded(**setting), 0.06)
+
+
+def measure(libraries: dict[str, str], threads: int, rounds: int) -> Iterator[list[Any]]:
+    with ExitStack() as stack:
+        workers = {engine: stack.enter_context(Worker(__file__, threads)) for engine in ENGINES}
+        for name, library in libraries.items():
+            times: dict[str, list[float]] = {
+                e: [] for e in ENGINES if e != "NumPy" or "matmul" in name
+            }
+            for _ in range(rounds):
+                for engine, taken in times.items():
+                    setting = {"name": name, "library": library, "threads": threads}
+                    taken.append(workers[engine].ask(engine=engine, **setting))
+            cells = [
+                f"{statistics.median(times[e]) * 1e3:.2f}" if e in times else "" for e in ENGINES
+            ]
+            ours = times.pop("tensorsmith")
+            yield [name, threads, *cells, f"{min(speed_up(ours, t) for t in times.values()):.2f}x"]
 
 
 def build(name: str, folder: str) -> str:
@@ -115,30 +134,17 @@ def small_build_seconds() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="part of a kernel's name")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        print(json.dumps(worker(**options.worker)))
+        serve(worker)
         return
-    rows = []
     with tempfile.TemporaryDirectory() as folder:
         libraries = {name: build(name, folder) for name in CASES if options.only in name}
-        for threads in options.threads:
-            runs: dict[str, list[dict[str, float]]] = {"tensorsmith": [], "torch": [], "numpy": []}
-            for _ in range(options.rounds):
-                for engine, results in runs.items():
-                    request = {"engine": engine, "libraries": libraries, "threads": threads}
-                    results.append(in_process(__file__, request, threads))
-            for name in libraries:
-                ours, *peers = (
-                    statistics.median(run.get(name, np.inf) for run in results)
-                    for results in runs.values()
-                )
-                cells = [f"{t * 1e3:.2f}" if t < np.inf else "" for t in (ours, *peers)]
-                rows.append([name, threads, *cells, f"{min(peers) / ours:.2f}x"])
-    print_table(["Kernel", "Threads", "tensorsmith, ms", "torch", "NumPy", "Speed-up"], rows)
+        rows = (row for n in options.threads for row in measure(libraries, n, options.rounds))
+        print_table(["Kernel", "Threads", *ENGINES, "Over the faster"], rows)
     seconds = statistics.median(small_build_seconds() for _ in range(5))
     print(f"Building a small kernel: {seconds:.2f} s")
 

@@ -7,13 +7,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-import tensorsmith as ts
-from tensorsmith import te
+_ANSWER = "answer: "
+# Long enough for the threads of the engine before to stop spinning.
+_SETTLING_SECONDS = 0.1
 
 
 def median_seconds(call: Callable[[], object], seconds: float) -> float:
@@ -28,19 +29,45 @@ def median_seconds(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(times)
 
 
-def in_process(script: str, request: Mapping[str, Any], threads: int = 1) -> Any:
-    """Run `script --worker REQUEST` in a new process, and parse the last line that it prints.
+class Worker:
+    """`script --worker` in a process of its own, answering requests in JSON, a line each.
 
     Engines that share a process disturb each other with their spinning threads.
     """
-    environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
-    environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
-    environment["ORT_DISABLE_TELEMETRY"] = "1"
-    command = [sys.executable, script, "--worker", json.dumps(request)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"{dict(request)} failed:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+
+    def __init__(self, script: str, threads: int = 1) -> None:
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("OPENBLAS_")}
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        environment["ORT_DISABLE_TELEMETRY"] = "1"
+        command, pipe = [sys.executable, script, "--worker"], subprocess.PIPE
+        self._process = subprocess.Popen(
+            command, env=environment, stdin=pipe, stdout=pipe, text=True
+        )
+
+    def ask(self, **request: Any) -> Any:
+        time.sleep(_SETTLING_SECONDS)
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith(_ANSWER):
+                return json.loads(line.removeprefix(_ANSWER))
+        raise RuntimeError(f"the worker failed on {request}")
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+
+def serve(answer: Callable[..., Any]) -> None:
+    """The other end of a `Worker`."""
+    for line in sys.stdin:
+        print(_ANSWER + json.dumps(answer(**json.loads(line))), flush=True)
+
+
+def speed_up(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """The median of the rounds' ratios, from which a drifting machine largely cancels."""
+    return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -52,6 +79,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 def fma_peak() -> Callable[[], float]:
     """A function that measures one core's multiply-adds a second, on a cached register tile."""
+    import tensorsmith as ts
+    from tensorsmith import te
+
     processor = ts.Target().processor
     rows, columns = 6, processor.registers // 8 * processor.vector_bytes // 4
     depth, repeats = 64, 4096
