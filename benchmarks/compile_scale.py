@@ -90,7 +90,8 @@ def measure(layers, width):
     """Compile in a fresh process with an empty cache, and compare the result with NumPy's."""
     with tempfile.TemporaryDirectory() as name:
         write_model(Path(name), layers, width)
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        # A spawned process would start with this one's peak memory as its own.
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
             return pool.apply(_compile_and_run, (Path(name), layers, width))
 
 
