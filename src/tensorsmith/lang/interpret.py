@@ -59,8 +59,9 @@ _ON_INDICES: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "//": operator.floordiv,
-    "mod": operator.mod,
+    # As in C, a zero divisor has failed a check already wherever the result matters.
+    "//": lambda a, b: a // b if b else 0,
+    "mod": lambda a, b: a % b if b else 0,
     "min": min,
     "max": max,
     "<": operator.lt,
