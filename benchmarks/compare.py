@@ -93,7 +93,10 @@ def prepare(case: Case, engines: list[str], folder: Path) -> dict[str, Path]:
     files["tensorsmith"] = folder / "model.so"
     ts.compile(model).export_library(files["tensorsmith"])
     if case.is_cnn and "ncnn" in engines:
-        files["ncnn"] = convert_for_ncnn(model, next(iter(feed.values())).shape)
+        # ncnn takes one image at a time.
+        single = {name: array[:1] for name, array in feed.items()}
+        pin_sizes(MODELS[case.model].path(), single, folder / "single.onnx")
+        files["ncnn"] = convert_for_ncnn(folder / "single.onnx", next(iter(single.values())).shape)
     return files
 
 

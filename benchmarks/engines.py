@@ -60,7 +60,7 @@ def convert_for_ncnn(model: Path, shape: tuple[int, ...]) -> Path:
     spec = util.find_spec("pnnx")
     if spec is None or spec.origin is None:
         raise ImportError("timing ncnn needs the package pnnx")
-    sizes = ",".join(map(str, (1, *shape[1:])))
+    sizes = ",".join(map(str, shape))
     command = [Path(spec.origin).with_name("pnnx"), model.name, f"inputshape=[{sizes}]", "fp16=0"]
     subprocess.run(command, cwd=model.parent, capture_output=True, check=True)
     return model.with_suffix(".ncnn")
