@@ -57,8 +57,8 @@ runner takes it: `onnx.backend.test.BackendTest(tensorsmith.onnx_backend)`.
 ```python
 from tensorsmith import onnx_backend
 
-prepared = onnx_backend.prepare(model)    # an onnx.ModelProto
-outputs = prepared.run([x, axes])         # a list or a dict; index the result by position or name
+prepared = onnx_backend.prepare(model)  # an onnx.ModelProto
+outputs = prepared.run([x, axes])  # a list or a dict; index the result by position or name
 ```
 
 Where an input decides a rank or an axis, the backend compiles once for each value that it is given.
