@@ -16,7 +16,7 @@ from tensorsmith.ops import pooling
 from tensorsmith.ops.causal import causal_conv
 from tensorsmith.ops.expect import require_choice
 from tensorsmith.ops.transposed import conv_transpose, fold_blocks, spread_through
-from tensorsmith.ops.validate import normal_axes, per_axis, require_rank
+from tensorsmith.ops.validate import per_axis, require_rank
 from tensorsmith.ops.windows import Window
 
 _SAME = ("SAME_UPPER", "SAME_LOWER")
@@ -153,20 +153,6 @@ def _max_unpool(node: Node) -> Any:
 @converts("Col2Im")
 def _col2im(node: Node) -> Any:
     return fold_blocks(node.input(0), node.sizes(1), node.sizes(2), **stated_geometry(node))
-
-
-@converts("CenterCropPad")
-def _center_crop_pad(node: Node) -> Any:
-    x, sizes = node.input(0), node.sizes(1)
-    axes = normal_axes(node.attribute("axes", None), x.ndim)
-    if len(sizes) != len(axes):
-        raise ShapeError(f"got {len(sizes)} sizes for {len(axes)} axes")
-    widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
-    for at, size in zip(axes, sizes, strict=True):
-        growth = size - x.shape[at]
-        before = normal(larger(growth, 0) // 2 - larger(-growth, 0) // 2)
-        widths[at] = before, normal(growth - before)
-    return ops.pad(x, widths)
 
 
 @converts("CausalConvWithState")
