@@ -22,6 +22,8 @@ def private_registry(monkeypatch):
 
 
 def test_ways_to_register():
+    registry._functions.clear()  # This test's copy: other tests leave their names behind.
+
     @ts.register_global_func
     def plain():
         return 1
@@ -30,7 +32,7 @@ def test_ways_to_register():
     ts.register_global_func("plain", abs, override=True)
     assert (ts.get_global_func("named")(), ts.get_global_func("plain")(-2)) == (1, 2)
     assert ts.get_global_func("absent", allow_missing=True) is None
-    with pytest.raises(KeyError, match=r"the global functions are .*named, plain"):
+    with pytest.raises(KeyError, match="the global functions are named, plain"):
         ts.get_global_func("absent")
     with pytest.raises(ValueError, match="already registered"):
         ts.register_global_func("named", abs)
