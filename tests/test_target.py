@@ -40,3 +40,29 @@ def test_the_processor_is_found_without_linux_s_list(monkeypatch):
     expected = ts.Target("cpu")
     monkeypatch.setattr(target, "_linux_cpu_flags", frozenset)
     assert ts.Target("cpu") == expected
+
+
+def test_a_gpu_target_has_the_triple_and_processor_of_its_host():
+    phone = ts.Target("metal", host="arm64-apple-ios")
+    assert (phone.kind, phone.triple, phone.processor.name) == ("metal", "aarch64-ios", "armv8-a")
+    assert ts.Target("opencl").processor == ts.Target("cpu").processor
+    assert ts.Target("opencl") != ts.Target("cpu")
+    server = ts.Target("cuda", host="x86_64-linux-gnu", arch=["sm_100", "sm_86"])
+    assert repr(server) == (
+        "Target('cuda', host='x86_64-linux-gnu', cpu='x86-64-v3', arch=('sm_86', 'sm_100'))"
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("cpu", {"host": "cpu"}, "only a GPU has a host"),
+        ("cuda", {"host": "metal"}, "'metal' cannot be the host of a GPU"),
+        ("opencl", {"arch": "sm_80"}, "only cuda takes an arch"),
+        ("cuda", {"arch": "ampere"}, "'ampere' is no CUDA architecture"),
+        ("cuda", {"arch": []}, "is no CUDA architecture"),
+    ],
+)
+def test_options_that_do_not_fit_a_target_are_refused(name, options, message):
+    with pytest.raises(ts.Error, match=message):
+        ts.Target(name, **options)

@@ -6,7 +6,8 @@ import platform
 import re
 import sys
 import sysconfig
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -63,6 +64,30 @@ TRIPLES = {
     "riscv64-linux-musl": "rv64gc",
     "wasm32-wasi": "simd128",
 }
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A kind of GPU. Every such device gives a block `threads` and `shared_bytes`, so default
+    schedules keep to those. None gives more than the `most_` ones; in between, the launch tells."""
+
+    kind: str
+    threads: int
+    shared_bytes: int
+    most_threads: int
+    most_shared_bytes: int
+    warp: int = 32  # how many threads usually run in step: a hint for speed, and no guarantee
+    archs: tuple[str, ...] = ()
+
+
+GPUS = {
+    gpu.kind: gpu
+    for gpu in (
+        Gpu("cuda", 1024, 48 << 10, 1024, 48 << 10, archs=("sm_80", "sm_90")),
+        Gpu("opencl", 256, 32 << 10, 8192, 4 << 20),
+        Gpu("metal", 256, 16 << 10, 1024, 32 << 10),
+    )
+}
 _VENDORS = ("unknown", "pc", "apple", "w64", "alpine", "none")
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64", "riscv64gc": "riscv64"}
 _SYSTEM_ALIASES = {
@@ -84,16 +109,33 @@ class Target:
     """`Target("cpu")` is this machine. `Target("aarch64-linux-gnu")` names another by its triple.
 
     `cpu` picks the processor, such as "x86-64-v2" or "x86-64-v4".
+
+    "cuda", "opencl" and "metal" are GPUs. `host` is the machine that drives one, by default this
+    one. `arch` lists the CUDA architectures to make machine code for, such as "sm_86".
     """
 
     triple: str
     processor: Processor
+    gpu: Gpu | None
 
-    def __init__(self, target: str = "cpu", *, cpu: str | None = None) -> None:
+    def __init__(
+        self,
+        target: str = "cpu",
+        *,
+        cpu: str | None = None,
+        host: str | Target | None = None,
+        arch: str | Sequence[str] | None = None,
+    ) -> None:
         if not isinstance(target, str) or not isinstance(cpu, str | None):
             raise ArgumentTypeError(f"a target and its cpu are strings, got {target!r} and {cpu!r}")
-        if target in ("cuda", "opencl", "metal"):
-            raise UnsupportedError(f"there is no {target} back end yet", hint='use "cpu"')
+        gpu = _gpu(target, arch)
+        if gpu:
+            machine = as_target("cpu" if host is None else host)
+            if machine.gpu or machine.triple == "wasm32-wasi":
+                raise ArgumentError(f"{host!r} cannot be the host of a GPU")
+            target, cpu = machine.triple, machine.processor.name if cpu is None else cpu
+        elif host is not None:
+            raise ArgumentError(f"only a GPU has a host, and {target!r} is none")
         native = target in ("cpu", "llvm")
         triple = _supported(this_machine() if native else target)
         architecture = triple.partition("-")[0]
@@ -104,10 +146,18 @@ class Target:
         if processor not in choices:
             known = ", ".join(choice.name for choice in choices)
             raise ArgumentError(f"unknown {architecture} processor {cpu!r}", hint=f"use {known}")
-        self.__dict__.update(triple=triple, processor=processor)
+        self.__dict__.update(triple=triple, processor=processor, gpu=gpu)
+
+    @property
+    def kind(self) -> str:
+        """Where kernels run: "cpu", "cuda", "opencl" or "metal"."""
+        return self.gpu.kind if self.gpu else "cpu"
 
     def __repr__(self) -> str:
-        return f"Target({self.triple!r}, cpu={self.processor.name!r})"
+        if self.gpu is None:
+            return f"Target({self.triple!r}, cpu={self.processor.name!r})"
+        arch = f", arch={self.gpu.archs!r}" if self.gpu.archs else ""
+        return f"Target({self.kind!r}, host={self.triple!r}, cpu={self.processor.name!r}{arch})"
 
 
 def as_target(target: str | Target) -> Target:
@@ -124,6 +174,18 @@ def this_machine() -> str:
     return _normal(f"{platform.machine()}-{system}")
 
 
+def _gpu(kind: str, arch: str | Sequence[str] | None) -> Gpu | None:
+    if arch is None:
+        return GPUS.get(kind)
+    if kind != "cuda":
+        raise ArgumentError(f"only cuda takes an arch, and the target is {kind!r}")
+    archs = arch if isinstance(arch, list | tuple) and arch else [arch]
+    for name in archs:
+        if not (isinstance(name, str) and re.fullmatch(r"sm_[1-9][0-9]{1,2}", name)):
+            raise ArgumentError(f"{name!r} is no CUDA architecture", hint='use one like "sm_80"')
+    return replace(GPUS[kind], archs=tuple(sorted(set(archs), key=lambda name: int(name[3:]))))
+
+
 def _normal(triple: str) -> str:
     architecture, *rest = triple.lower().split("-")
     system = "-".join(part for part in rest if part not in _VENDORS)
@@ -133,7 +195,7 @@ def _normal(triple: str) -> str:
 
 def _supported(triple: str) -> str:
     if _normal(triple) not in TRIPLES:
-        known = ", ".join(["cpu", *TRIPLES])
+        known = ", ".join(["cpu", *GPUS, *TRIPLES])
         raise UnsupportedError(f"cannot compile for {triple!r}", hint=f"the targets are {known}")
     return _normal(triple)
 
