@@ -24,10 +24,14 @@ _SHARED = "#define TS_SHARED\n"
 
 
 @cache
-def runtime_unit() -> str:
+def runtime_unit(device: str = "cpu") -> str:
     """The whole runtime as one source. Windows's part is last: its header takes many names."""
-    paths = sorted((RUNTIME / "c").glob("*.c"), key=lambda p: (p.name == "windows.c", p.name))
+    paths = list((RUNTIME / "c").glob("*.c"))
     features = "#ifndef _GNU_SOURCE\n#define _GNU_SOURCE\n#endif\n"
+    if device != "cpu":
+        paths += [*(RUNTIME / "c/gpu").glob("*.c"), RUNTIME / f"c/gpu/drivers/{device}.c"]
+        features += "#define TS_GPU\n"
+    paths.sort(key=lambda path: (path.name == "windows.c", path.name))
     return "\n".join([features, *(path.read_text(encoding="utf-8") for path in paths)])
 
 

@@ -38,6 +38,12 @@ int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_
 int32_t ts_call_host(TSContext* context, const char* name, const TSValue* arguments, int32_t count,
                      TSValue* result);
 
+/* A place in a GPU's memory. OpenCL's and Metal's handles allow no arithmetic. */
+typedef struct TSMemory {
+  void* handle;
+  int64_t offset; /* in bytes */
+} TSMemory;
+
 /* An argument that has passed the runtime's checks. `data` is dense and overlaps no output. */
 typedef struct TSArgument {
   void* data;
@@ -45,6 +51,7 @@ typedef struct TSArgument {
   int64_t integer;
   double real;
   const TSTensor* tensor; /* the caller's, if it gave one */
+  TSMemory memory;        /* in a GPU library, this stands for `data` */
 } TSArgument;
 
 typedef struct TSFunction TSFunction;
@@ -55,6 +62,7 @@ typedef struct TSFrame {
   const TSAllocator* allocator;
   int64_t* output_sizes; /* set when only the shapes are wanted */
   const void* weights;
+  TSMemory device_weights; /* in a GPU library, their copy */
 } TSFrame;
 
 /* Checks the caller's tensor for `parameter` against `shape`, or has one allocated. */

@@ -31,7 +31,7 @@ typedef struct TSDataType {
   uint16_t lanes;
 } TSDataType;
 
-enum { TS_CPU = 1 };
+enum { TS_CPU = 1, TS_CUDA = 2, TS_OPENCL = 4, TS_METAL = 8 };
 
 typedef struct TSDevice {
   int32_t type;
@@ -119,6 +119,71 @@ typedef struct TSInstance TSInstance;
  * use it. */
 typedef struct TSExecutor TSExecutor;
 
+typedef struct TSDeviceInfo {
+  uint32_t size;                        /* the caller sets this to sizeof(TSDeviceInfo) */
+  int32_t version_major, version_minor; /* CUDA's compute capability, or OpenCL's version */
+  int32_t multiprocessors, warp_size;   /* 0 if the driver does not say */
+  int64_t memory_bytes;
+  int64_t max_shared_bytes; /* for one block */
+  int64_t max_threads;      /* in one block */
+  int64_t max_block[3], max_grid[3];
+  char name[256];
+} TSDeviceInfo;
+
+/* All of a library's kernels, in one form. A zero byte follows `data`. */
+typedef struct TSDeviceCode {
+  const char* format;   /* "cubin", "ptx", "cu", "cl", "metallib" or "metal" */
+  int32_t architecture; /* such as 80 for sm_80, or else 0 */
+  const void* data;
+  size_t size;
+} TSDeviceCode;
+
+typedef struct TSCallOptions {
+  uint32_t size;                /* sizeof(TSCallOptions) */
+  int32_t device;               /* the index of the device, if no tensor is on one */
+  void* stream;                 /* may be null */
+  const TSAllocator* allocator; /* may be null */
+  bool allocates_on_device;     /* whether `allocator` returns the device's memory */
+} TSCallOptions;
+
+/* What a library for a GPU adds.
+ *
+ * The `data` of a device tensor is a CUdeviceptr, a cl_mem or an id<MTLBuffer>, from `allocate` or
+ * from anyone else. A stream is a CUstream, a cl_command_queue or an id<MTLCommandQueue>. Work on a
+ * stream may still be running when the function that started it returns. A null stream is CUDA's
+ * default one; with OpenCL and Metal it means that the function waits. What involves host memory is
+ * always complete on return.
+ */
+typedef struct TSDevices {
+  uint32_t size; /* sizeof(TSDevices) when the library was compiled */
+  int32_t type;  /* TS_CUDA, TS_OPENCL or TS_METAL */
+
+  /* The number of devices. If it is 0, `last_error` says why. */
+  int32_t (*count)(void);
+  int32_t (*info)(int32_t device, TSDeviceInfo* info);
+
+  /* Any library of the same type may use the memory, and release it. */
+  int32_t (*allocate)(int32_t device, size_t bytes, void** data);
+  void (*release)(int32_t device, void* data);
+
+  /* Copies between tensors of one dtype and shape. Each is on the host or on a device. */
+  int32_t (*copy)(const TSTensor* from, const TSTensor* to, void* stream);
+
+  /* Waits for the work on `stream`, or if that is null for all work on the device. */
+  int32_t (*synchronize)(int32_t device, void* stream);
+
+  /* As the library's `call`, which is this with null `options`. */
+  int32_t (*call)(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
+                  const TSCallOptions* options);
+
+  /* The forms of device code that the library holds, and then null. */
+  const TSDeviceCode* (*code)(int32_t number);
+
+  /* Has `instance` run a copy of `code` instead, which must define the same kernels. No call may be
+   * running on `instance`. */
+  int32_t (*load_code)(TSInstance* instance, const TSDeviceCode* code);
+} TSDevices;
+
 typedef struct TSLibrary {
   uint32_t abi_version;
   uint32_t size; /* sizeof(TSLibrary) when the library was compiled */
@@ -155,7 +220,8 @@ typedef struct TSLibrary {
   int32_t (*output_shapes)(TSInstance* instance, int32_t function, const TSValue* inputs,
                            int32_t count, int64_t* sizes);
 
-  /* Calls the function `number` times with every parameter, and gives the time of all the calls. */
+  /* Calls the function `number` times with every parameter, and gives the time of all the calls.
+   * A GPU library copies host tensors once, and gives the time by the device's clock. */
   int32_t (*time)(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                   int64_t number, double* seconds);
 
@@ -181,7 +247,15 @@ typedef struct TSLibrary {
 
   /* An interface that is no part of this one, or null if the library has none of that name. */
   const void* (*extension)(const char* name);
+
+  /* Null in a library for the CPU. Older libraries end before this member: see `ts_devices`. */
+  const TSDevices* devices;
 } TSLibrary;
+
+/* The GPU interface of `library`, or null if it has none. */
+static inline const TSDevices* ts_devices(const TSLibrary* library) {
+  return library->size > offsetof(TSLibrary, devices) ? library->devices : NULL;
+}
 
 /* The type of the exported `tensorsmith_library`. */
 typedef const TSLibrary* (*TSLibraryFunction)(void);
