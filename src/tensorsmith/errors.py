@@ -76,6 +76,14 @@ class ExecutionError(Error, RuntimeError):
     """Compiled code failed for a reason that has no more specific type."""
 
 
+class RemoteError(Error, ConnectionError):
+    """A remote device cannot be reached, or its session has ended."""
+
+
+class RemoteTimeoutError(RemoteError, TimeoutError):
+    """A remote device did not answer in time, or its session has used up its time."""
+
+
 class MissingPackageError(Error, ImportError):
     """An optional package is not installed."""
 

@@ -7,6 +7,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
@@ -184,6 +185,14 @@ def _gpu(kind: str, arch: str | Sequence[str] | None) -> Gpu | None:
         if not (isinstance(name, str) and re.fullmatch(r"sm_[1-9][0-9]{1,2}", name)):
             raise ArgumentError(f"{name!r} is no CUDA architecture", hint='use one like "sm_80"')
     return replace(GPUS[kind], archs=tuple(sorted(set(archs), key=lambda name: int(name[3:]))))
+
+
+def processor_model() -> str:
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if models := re.findall(r"^(?:model name|CPU part|uarch)\s*: (.*)$", text, re.MULTILINE):
+            return ", ".join(sorted(set(models)))
+    return platform.processor() or platform.machine()
 
 
 def _normal(triple: str) -> str:

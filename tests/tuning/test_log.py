@@ -11,10 +11,10 @@ from tensorsmith.driver.tuning_log import (
     Origin,
     Trial,
     append,
-    processor_model,
     read_tuning,
     resume,
 )
+from tensorsmith.target import processor_model
 
 TARGET = ts.Target()
 HERE = Origin.of(TARGET, processor_model())

@@ -6,19 +6,15 @@ import json
 import logging
 import math
 import os
-import platform
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from tensorsmith.choices import Tuning
 from tensorsmith.errors import ArgumentTypeError, FileError, accessing
 from tensorsmith.files import StrPath, open_file, require_writable
-from tensorsmith.target import Target, this_machine
+from tensorsmith.target import Target, processor_model, this_machine
 
 VERSION = 1
 _START = b'{"tensorsmith_tuning": '
@@ -56,14 +52,6 @@ class Gain:
     tuning: Tuning
     before: float
     after: float
-
-
-def processor_model() -> str:
-    with suppress(OSError):
-        text = Path("/proc/cpuinfo").read_text()
-        if models := re.findall(r"^(?:model name|CPU part|uarch)\s*: (.*)$", text, re.MULTILINE):
-            return ", ".join(sorted(set(models)))
-    return platform.processor() or platform.machine()
 
 
 def read_tuning(path: StrPath | None, target: Target) -> Tuning:

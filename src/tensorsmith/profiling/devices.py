@@ -11,11 +11,10 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from tensorsmith.driver.tuning_log import processor_model
 from tensorsmith.profiling.stopwatch import Reading, decode
 from tensorsmith.profiling.worker import Worker
 from tensorsmith.runtime.module import Module, load_module
-from tensorsmith.target import Target
+from tensorsmith.target import Target, processor_model
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 

@@ -1,4 +1,7 @@
-"""The structures of include/tensorsmith.h, for ctypes."""
+"""The structures of include/tensorsmith.h, for ctypes.
+
+The RPC server uses this where there is no NumPy, so only the functions that need it import it.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,13 @@ import ctypes
 import math
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from functools import cache
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from tensorsmith import errors
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 ABI_VERSION = 1
 CPU = 1
@@ -133,6 +137,8 @@ class Library(ctypes.Structure):
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    import numpy as np
+
     if name != "bfloat16":
         return np.dtype(name)
     import ml_dtypes
@@ -166,6 +172,8 @@ def read_value(value: Value) -> Any:
 
 
 def _borrow(dense: Tensor) -> NDArray[Any]:
+    import numpy as np
+
     shape, dtype = dense.shape[: dense.ndim], numpy_dtype(dtype_name(dense.dtype))
     length = math.prod(shape) * dtype.itemsize
     if not length:

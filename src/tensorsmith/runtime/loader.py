@@ -1,4 +1,7 @@
-"""Maps a validated library into the process, and owns one instance of it."""
+"""Maps a validated library into the process, and owns one instance of it.
+
+The RPC server uses this where there is only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,32 @@ import _ctypes
 import ctypes
 import os
 import weakref
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple
 
 from tensorsmith.errors import ArgumentError, ExecutionError, LibraryError
 from tensorsmith.files import StrPath
-from tensorsmith.runtime import abi, registry
+from tensorsmith.runtime import abi
 from tensorsmith.target import this_machine
+
+
+class Host(NamedTuple):
+    """Runs global functions for compiled code, and gives back the exceptions that they raised."""
+
+    function: Any  # an abi.HostFunction
+    claim_exception: Callable[[int], BaseException]
 
 
 class Instance:
     """Threads and working memory in a loaded library. Dropping the last reference unloads it."""
 
     def __init__(
-        self, file: BinaryIO, label: StrPath, description: dict[str, Any], threads: int | None
+        self,
+        file: BinaryIO,
+        label: StrPath,
+        description: dict[str, Any],
+        threads: int | None,
+        host: Host | None = None,
     ) -> None:
         if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
             raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
@@ -41,15 +57,18 @@ class Instance:
         self.handle = ctypes.c_void_p()
         # At exit a daemon thread may be inside a call, and the system frees everything anyway.
         weakref.finalize(self, _unload, self.library, self.handle, shared._handle).atexit = False
-        options = abi.Options(ctypes.sizeof(abi.Options), threads or 0, registry.HOST)
+        self._host = host
+        options = abi.Options(ctypes.sizeof(abi.Options), threads or 0)
+        if host:
+            options.host = host.function
         if self.library.create(options, self.handle):
             raise self.error()
 
     def error(self) -> BaseException:
         """This thread's most recent failure, as an exception."""
         record = self.library.last_error().contents
-        if record.cause:
-            return registry.claim_exception(record.cause)
+        if record.cause and self._host:
+            return self._host.claim_exception(record.cause)
         kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
         return kind(record.message.decode(errors="replace"))
 

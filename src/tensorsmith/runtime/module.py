@@ -21,6 +21,7 @@ from tensorsmith.runtime.builtin import builtin
 from tensorsmith.runtime.description import Parameter, Signature, read_description, signatures
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.params import Params, contents
+from tensorsmith.runtime.registry import HOST
 from tensorsmith.runtime.tensor import Device, Tensor, require_cpu
 from tensorsmith.runtime.timing import Plan, Timings
 
@@ -43,7 +44,7 @@ class _Image:
             with self._loading:
                 if self._instance is None:
                     self._instance = Instance(
-                        self.file, self._label, self.description, self._threads
+                        self.file, self._label, self.description, self._threads, HOST
                     )
         return self._instance
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, ExecutionError, UnknownNameError
 from tensorsmith.runtime import abi
+from tensorsmith.runtime.loader import Host
 from tensorsmith.runtime.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -95,4 +96,4 @@ def _serve(_user: int, name: bytes, values: Any, count: int, result: Any, error:
     return 0
 
 
-HOST = abi.HostFunction(_serve)
+HOST = Host(abi.HostFunction(_serve), claim_exception)
