@@ -8,6 +8,7 @@ from typing import assert_never
 from tensorsmith.codegen.c_expr import CNames, ExprPrinter, Lines
 from tensorsmith.codegen.c_support import Support, quote
 from tensorsmith.codegen.cache import content_key
+from tensorsmith.codegen.foreign import call_lines
 from tensorsmith.errors import InternalError
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import as_index
@@ -241,6 +242,11 @@ class FunctionPrinter:
             for at, argument in enumerate(call.arguments)
         ]
         given = f"((const TSValue[]){{{', '.join(values)}}})" if values else "0"
+        if call.code:
+            with self._out.braces():
+                for line in call_lines(call.name, given, len(values)):
+                    self._out.add(line)
+            return
         self._out.add(
             f"TS_TRY(ts_call_host(context, {quote(call.name)}, {given}, {len(values)}, 0));"
         )

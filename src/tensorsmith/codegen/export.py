@@ -14,6 +14,7 @@ from pathlib import Path
 from tensorsmith.codegen.c_program import host_unit
 from tensorsmith.codegen.cache import content_key
 from tensorsmith.codegen.data import Data
+from tensorsmith.codegen.foreign import foreign_code
 from tensorsmith.codegen.link import compile_objects, runtime_unit
 from tensorsmith.codegen.toolchain import INCLUDES, Toolchain
 from tensorsmith.errors import ArgumentError, UnsupportedError
@@ -103,6 +104,11 @@ def _write_archive(program: Program, data: Data, toolchain: Toolchain, path: Pat
 
 
 def _write_source(program: Program, data: Data, toolchain: Toolchain, path: Path) -> None:
+    if foreign_code(program):
+        raise UnsupportedError(
+            "a model with a C++ plugin cannot be written as C source",
+            hint=f"write a static library, {path.with_suffix('.a').name}",
+        )
     # The source needs only those features of the processor that its compiler is told to use.
     target = {**data.description["target"], "features": []}
     data = replace(data, description={**data.description, "target": target})

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tensorsmith.codegen.c_program import host_unit, kernels_unit
 from tensorsmith.codegen.data import Data, check_size, data_object
+from tensorsmith.codegen.foreign import foreign_libraries, foreign_objects
 from tensorsmith.codegen.linkers import link_shared
 from tensorsmith.codegen.toolchain import RUNTIME, Toolchain
 from tensorsmith.ir.program import Program
@@ -65,7 +66,7 @@ def compile_objects(
             advance(len(objects), len(futures))
     finally:
         pool.shutdown(cancel_futures=True)
-    return objects
+    return objects + foreign_objects(program, toolchain)
 
 
 def link_library(
@@ -73,7 +74,7 @@ def link_library(
 ) -> Path:
     """Build the library in the toolchain's folder. `advance` hears of each finished step."""
     objects = compile_objects(program, data, toolchain, _SHARED, advance)
-    library = link_shared(toolchain, objects)
+    library = link_shared(toolchain, objects + foreign_libraries(program, toolchain))
     if toolchain.system.format == "Mach-O":
         # Its signature covers the description, so the length cannot be filled in afterwards.
         data_object(toolchain, data, _SHARED, library.stat().st_size)

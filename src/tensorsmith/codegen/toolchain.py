@@ -114,7 +114,8 @@ class Toolchain:
             *("-c", f"{result.stem}.c", "-o", result.name),
         )
 
-    def run(self, *arguments: str) -> None:
+    def run(self, *arguments: str) -> str:
+        """Run zig, and give what it logged."""
         environment = {k: v for k, v in os.environ.items() if k not in _IGNORED_VARIABLES}
         # What zig builds for itself, such as WebAssembly's C library, is worth keeping.
         keeps = self.folder.is_relative_to(cache_folder().absolute())
@@ -137,3 +138,4 @@ class Toolchain:
             raise ToolchainError(
                 f"`zig {arguments[0]}` failed with status {done.returncode}: {log}"
             )
+        return done.stderr.decode(errors="replace")

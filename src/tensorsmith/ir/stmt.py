@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Expr, Failure, Var
+from tensorsmith.ir.foreign import ForeignCode
 
 LoopKind = Literal["serial", "parallel", "vectorized", "unrolled"]
 
@@ -119,11 +120,15 @@ class Invoke:
 @dataclass(frozen=True, eq=False)
 class HostCall:
     """Calls the function that the host registered as `name`, and fails if it does. Of the
-    buffers among `arguments`, it may change those at the places `written`."""
+    buffers among `arguments`, it may change those at the places `written`.
+
+    With `code`, the function is not the host's but that code's, and is linked into the library.
+    """
 
     name: str
     arguments: tuple[Buffer | Expr | str, ...]
     written: tuple[int, ...]
+    code: ForeignCode | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,6 +25,7 @@ from tensorsmith.ir.build import (
 )
 from tensorsmith.ir.dtype import BOOL, FLOAT64, as_dtype
 from tensorsmith.ir.expr import ZERO, Axis, Expr, Failure, Load, Reduce, Var
+from tensorsmith.ir.foreign import ForeignCode
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.stmt import (
     NOTHING,
@@ -181,13 +182,18 @@ class Loops:
             self._add(Check(test, failure, message, shown))
             self._current.simplify = self._simplify.assuming(test)
 
-    def call_packed(self, name: str, *arguments: Tensor | Array | Operand | str) -> None:
+    def call_packed(
+        self,
+        name: str,
+        *arguments: Tensor | Array | Operand | str,
+        _code: ForeignCode | None = None,
+    ) -> None:
         """Call the function that the host has registered as `name`. It may write to outputs and
         scratch memory, and an exception that it raises fails the call."""
         if not isinstance(name, str) or not name:
             raise ArgumentTypeError(f"{name!r} is not the name of a function")
         written = tuple(at for at, given in enumerate(arguments) if isinstance(given, Array))
-        self._add(HostCall(name, tuple(map(self._argument, arguments)), written))
+        self._add(HostCall(name, tuple(map(self._argument, arguments)), written, _code))
 
     def finish(self) -> Any:
         """The output as a tensor, or a tuple of them in the order in which they were made."""

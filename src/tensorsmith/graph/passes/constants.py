@@ -14,7 +14,7 @@ from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.graph.symbolic import steps
 from tensorsmith.ir.sizes import static_shape
 from tensorsmith.lang.evaluate import evaluate
-from tensorsmith.lang.tensor import Tensor, post_order
+from tensorsmith.lang.tensor import LoopOp, Tensor, operations, post_order
 
 # A result that is larger than both limits is cheaper to compute at run time than to store.
 _SMALL_BYTES = 1 << 20
@@ -67,7 +67,10 @@ def _fold(node: Node, inputs: list[NDArray[Any] | None]) -> list[NDArray[Any]] |
     if produced > max(_SMALL_BYTES, _MOST_GROWTH * given):
         return None
     if pattern(node).is_opaque:
-        if given + produced > _MOST_INTERPRETED_BYTES:
+        calls = any(
+            isinstance(op, LoopOp) and op.calls_host for op in operations(definition.results)
+        )
+        if calls or given + produced > _MOST_INTERPRETED_BYTES:
             return None
     elif steps(definition) > max(_MOST_STEPS, _MOST_STEPS_PER_BYTE * given):
         return None
