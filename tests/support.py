@@ -1,9 +1,13 @@
 """Helpers that tests of several layers share."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
+
+import tensorsmith as ts
+from tensorsmith.target import PROCESSORS
 
 
 def normal(*shape, seed=0, dtype="float32"):
@@ -21,3 +25,11 @@ def assert_close(actual, expected, tolerance=1e-5):
 def tool(name):
     """The path of an optional program. Without it the test is skipped."""
     return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+
+def stand_in(cpu):
+    """A target with the schedules of the x86 processor `cpu`, whose code runs on this machine."""
+    target = ts.Target("cpu")
+    here = {"flags": target.processor.flags, "features": target.processor.features}
+    vars(target)["processor"] = replace(PROCESSORS[cpu], name=f"{cpu} stand-in", **here)
+    return target

@@ -18,7 +18,10 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedErro
 
 @dataclass(frozen=True)
 class Processor:
-    """`features` are what the library checks for before it runs, as the runtime names them."""
+    """`features` are what the library checks for before it runs, as the runtime names them.
+
+    `integer_dots` names its best instruction for sums of products of small integers.
+    """
 
     name: str
     architecture: str
@@ -28,22 +31,43 @@ class Processor:
     registers: int
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    integer_dots: str = ""
 
 
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
-_AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+
+
+def _x86(
+    name: str, features: tuple[str, ...], vector_bytes: int, dots: str, *flags: str
+) -> Processor:
+    processor = Processor(
+        name, "x86_64", (f"-march={name.removesuffix('-vnni')}", *flags), features, vector_bytes, 16
+    )
+    if vector_bytes == 64:
+        wide = (*processor.flags, "-mprefer-vector-width=512")
+        processor = replace(processor, flags=wide, registers=32, l2_bytes=1 << 20)
+    return replace(processor, integer_dots=dots)
+
+
+def _arm(name: str, cpu: str, features: tuple[str, ...] = (), dots: str = "") -> Processor:
+    flags = (f"-mcpu={cpu}", "-mno-outline-atomics")
+    return Processor(name, "aarch64", flags, features, 16, 32, integer_dots=dots)
+
 
 # Within an architecture, from the least capable to the most.
 PROCESSORS = {
     processor.name: processor
     for processor in (
-        Processor("x86-64", "x86_64", ("-march=x86-64",), (), 16, 16),
-        Processor("x86-64-v2", "x86_64", ("-march=x86-64-v2",), _V2, 16, 16),
-        Processor("x86-64-v3", "x86_64", ("-march=x86-64-v3",), _V3, 32, 16),
-        Processor("x86-64-v4", "x86_64", _AVX512, _V4, 64, 32, l2_bytes=1 << 20),
-        Processor("armv8-a", "aarch64", ("-mcpu=generic", "-mno-outline-atomics"), (), 16, 32),
+        _x86("x86-64", (), 16, "pmaddwd"),
+        _x86("x86-64-v2", _V2, 16, "pmaddubsw"),
+        _x86("x86-64-v3", _V3, 32, "pmaddubsw"),
+        _x86("x86-64-v3-vnni", (*_V3, "avxvnni"), 32, "vnni", "-mavxvnni"),
+        _x86("x86-64-v4", _V4, 64, "pmaddubsw"),
+        _x86("x86-64-v4-vnni", (*_V4, "avx512vnni"), 64, "vnni", "-mavx512vnni"),
+        _arm("armv8-a", "generic"),
+        _arm("armv8-a-dotprod", "generic+dotprod", ("dotprod",), "sdot"),
         # It has no vectors, but its 32 float registers hold a tile as 8 vectors would.
         Processor("rv64gc", "riscv64", ("-march=rv64gc", "-mabi=lp64d"), (), 16, 8),
         Processor("simd128", "wasm32", ("-mcpu=lime1", "-msimd128"), (), 16, 16),
@@ -101,8 +125,15 @@ _SYSTEM_ALIASES = {
     "mingw32": "windows-gnu",
     "wasip1": "wasi",
 }
-_NUMPY_NAMES = {"fma": "FMA3", "sse4.1": "SSE41", "sse4.2": "SSE42"}
-_CPUINFO_NAMES = {"sse3": "pni", "bmi": "bmi1", "lzcnt": "abm"}
+_NUMPY_NAMES = {"fma": "FMA3", "sse4.1": "SSE41", "sse4.2": "SSE42", "dotprod": "ASIMDDP"}
+_CPUINFO_NAMES = {
+    "sse3": "pni",
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "avxvnni": "avx_vnni",
+    "avx512vnni": "avx512_vnni",
+    "dotprod": "asimddp",
+}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -216,9 +247,9 @@ def _best_on_this_machine(choices: list[Processor]) -> str:
 def _has_feature(feature: str) -> bool:
     if flags := _linux_cpu_flags():
         return _CPUINFO_NAMES.get(feature, feature.replace(".", "_")) in flags
-    # NumPy has asked the processor. Those that it does not ask about come with those it does.
+    # NumPy has asked the processor. What it leaves out comes with the rest of its level.
     known = getattr(import_module("numpy._core._multiarray_umath"), "__cpu_features__", None)
-    return bool(known and known.get(_NUMPY_NAMES.get(feature, feature.upper()), True))
+    return bool(known and known.get(_NUMPY_NAMES.get(feature, feature.upper()), feature in _V4))
 
 
 @cache
@@ -227,5 +258,5 @@ def _linux_cpu_flags() -> frozenset[str]:
         text = Path("/proc/cpuinfo").read_text()
     except OSError:
         return frozenset()
-    line = re.search(r"^flags\s*:(.*)$", text, re.MULTILINE)
+    line = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)
     return frozenset(line[1].split() if line else ())

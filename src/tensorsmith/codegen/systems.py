@@ -35,7 +35,8 @@ _ISO_C = """calloc free getenv malloc memchr memcmp memcpy memmove memset qsort 
 strcmp strcpy strcspn strlen strncmp strrchr strspn strstr strtol strtoll"""
 _POSIX = """clock_gettime getpid posix_memalign pthread_create pthread_join pthread_sigmask
 sched_yield sigfillset snprintf vsnprintf"""
-_LINUX = f"{_ISO_C} {_POSIX} __tls_get_addr close madvise open read sched_getaffinity syscall"
+_LINUX = f"""{_ISO_C} {_POSIX} __tls_get_addr close getauxval madvise open read
+sched_getaffinity syscall"""
 _DL = "dlclose dlopen dlsym"
 _MATH = _both_precisions("fmod", *sorted({f.libm for f in INTRINSICS.values() if f.libm}))
 # The C compiler turns some calls into others.

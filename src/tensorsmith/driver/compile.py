@@ -24,9 +24,12 @@ from tensorsmith.graph.passes.affine import fold_channel_scales
 from tensorsmith.graph.passes.algorithms import Blocking, choose_algorithms
 from tensorsmith.graph.passes.cleanup import drop_identities, separate_outputs
 from tensorsmith.graph.passes.constants import fold_constants
+from tensorsmith.graph.passes.integer_products import pack_integer_products
+from tensorsmith.graph.passes.quantization import fold_quantization
 from tensorsmith.graph.rewrite import all_graphs, everywhere, rewrite
 from tensorsmith.ir.names import Names
 from tensorsmith.lang.printer import format_tensors
+from tensorsmith.schedules.integer_dots import dots_of
 from tensorsmith.schedules.machine import Machine
 from tensorsmith.target import Target, as_target
 
@@ -36,8 +39,10 @@ _log = logging.getLogger("tensorsmith")
 def _passes(blocking: Blocking) -> list[tuple[str, Callable[[Graph], Graph]]]:
     return [
         ("drop identities", drop_identities),
+        *([("fold quantization", fold_quantization)] if blocking.dots else []),
         ("fold constants", fold_constants),
         ("fold channel scales", fold_channel_scales),
+        ("pack integer products", partial(pack_integer_products, blocking=blocking)),
         ("choose algorithms", partial(choose_algorithms, blocking=blocking)),
         ("pack weights", fold_constants),
         ("separate outputs", separate_outputs),
@@ -82,7 +87,7 @@ def compile(  # noqa: A001
 
 def blocking_for(target: Target, winograd: bool, decisions: Decisions) -> Blocking:
     machine = Machine(target.processor)
-    return Blocking(machine.panel_bytes, winograd, decisions, pairs=machine.has_pair_dot)
+    return Blocking(machine.panel_bytes, winograd, decisions, dots_of(target.processor))
 
 
 def optimize(graph: Graph, blocking: Blocking, progress: Progress) -> Graph:

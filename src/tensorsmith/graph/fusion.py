@@ -17,6 +17,7 @@ from tensorsmith.graph.rewrite import users
 from tensorsmith.ir.sizes import same_size
 from tensorsmith.lang.define import placeholder
 from tensorsmith.lang.tensor import Tensor
+from tensorsmith.ops.integer_products import integer_matmul
 from tensorsmith.ops.movement import copy, transpose
 from tensorsmith.ops.packed import packed_matmul
 from tensorsmith.ops.products import matmul
@@ -149,5 +150,5 @@ def _is_batched_product(node: Node) -> bool:
 
 
 def _reduces_rows(node: Node) -> bool:
-    is_product = node.operator in (matmul, packed_matmul)
+    is_product = node.operator in (matmul, packed_matmul, integer_matmul)
     return not is_product and bool(node.inputs) and pattern(node).reads_own_row(0)

@@ -16,6 +16,7 @@ from tensorsmith.graph.patterns import pattern
 from tensorsmith.graph.rewrite import users
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import product, ravel, same_size
+from tensorsmith.ops.integer_products import integer_conv, integer_depthwise, integer_matmul
 from tensorsmith.ops.packed import depthwise_conv, packed_conv, packed_matmul
 from tensorsmith.ops.transposed import interleave_phases
 from tensorsmith.ops.validate import normal_axes
@@ -24,8 +25,15 @@ from tensorsmith.ops.winograd import winograd_conv
 T = TypeVar("T")
 Order: TypeAlias = tuple[int, ...]
 
-_CHANNELS_LAST = (packed_conv, depthwise_conv, winograd_conv, interleave_phases)
-_ROW_MAJOR = (ops.matmul, packed_matmul)
+_CHANNELS_LAST = (
+    packed_conv,
+    depthwise_conv,
+    winograd_conv,
+    interleave_phases,
+    integer_conv,
+    integer_depthwise,
+)
+_ROW_MAJOR = (ops.matmul, packed_matmul, integer_matmul)
 
 
 class Layouts:

@@ -82,7 +82,8 @@ def padded(op: ComputeOp, axis: Axis, multiple: int) -> ComputeOp:
     first, inside = body[0], moved[axis] < axis.extent
     steps = first.sources if isinstance(first, Reduce) else body
     sizes = (size for tensor in op.input_tensors for size in tensor.shape)
-    protect = Protector(Simplifier().assuming(*(as_index(size) >= 0 for size in sizes)))
+    given = Simplifier().assuming(*(as_index(size) >= 0 for size in sizes))
+    protect = Protector(given.assuming(all_of(*(as_index(a.extent) > 0 for a in axes))))
     if any(protect(step) is not step for step in steps):
         steps = tuple(select(inside, step, zero(step.dtype)) for step in steps)
     body = _siblings(body, steps, first.axes) if isinstance(first, Reduce) else steps

@@ -7,7 +7,6 @@ tile reads them. Rows are flattened, so that a tile may cross from one image row
 from __future__ import annotations
 
 from tensorsmith.ir.build import cast, const, select
-from tensorsmith.ir.dtype import INT32, DType
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.sizes import ceil_divide, normal, product, ravel, unravel
@@ -47,24 +46,19 @@ def panel_element(panels: Tensor, group: Dim, *indices: Expr, steps: int = 1) ->
     )
 
 
-def _result_dtype(x: Tensor, steps: int) -> DType:
-    """Operands are paired only where int32 ones were narrowed."""
-    return INT32 if steps > 1 else x.dtype
-
-
 @operator
-def packed_matmul(a: Tensor, panels: Tensor, columns: Dim, steps: int = 1) -> Tensor:
+def packed_matmul(a: Tensor, panels: Tensor, columns: Dim) -> Tensor:
     """`a @ b`, given the panels of the matrix `b`."""
     *lead, depth = a.shape
-    k, dtype = reduce_axis(depth), _result_dtype(a, steps)
+    k = reduce_axis(depth)
 
     def element(row: Expr, f: Expr) -> Expr:
-        weight = panel_element(panels, 0, k, f, steps=steps)
-        return sum_of_products(a(*unravel(row, lead), k), weight, [k], dtype)
+        weight = panel_element(panels, 0, k, f)
+        return sum_of_products(a(*unravel(row, lead), k), weight, [k])
 
     flat = compute((product(lead), columns), element, "product")
     return compute(
-        (*lead, columns), lambda *i: cast(dtype, flat[ravel(i[:-1], lead), i[-1]]), "matmul"
+        (*lead, columns), lambda *i: cast(a.dtype, flat[ravel(i[:-1], lead), i[-1]]), "matmul"
     )
 
 
@@ -76,25 +70,24 @@ def packed_conv(
     strides: Steps,
     pads: Pads,
     dilations: Steps,
-    steps: int = 1,
 ) -> Tensor:
     """A convolution, given the panels of its weights in the order taps, channels, filters."""
     groups, _, *kernel, _, _ = panels.shape
     window = Window.over(x.shape[2:], tuple(kernel), strides, pads, dilations)
-    output, depth, dtype = window.output(), panels.shape[-2] * steps, _result_dtype(x, steps)
+    output, depth = window.output(), panels.shape[-2]
     pixels, each = (x.shape[0], *output), normal(filters // groups)
     padded, taps, c = window.padded(x, output), window.taps(), reduce_axis(depth, "c")
 
     def element(group: Expr, pixel: Expr, f: Expr) -> Expr:
         n, *position = unravel(pixel, pixels)
         value = padded(n, group * depth + c, *window.source(position, taps))
-        weight = panel_element(panels, group, *taps, c, f, steps=steps)
-        return sum_of_products(value, weight, [*taps, c], dtype)
+        weight = panel_element(panels, group, *taps, c, f)
+        return sum_of_products(value, weight, [*taps, c])
 
     flat = compute((groups, product(pixels), each), element, "product")
 
     def unflatten(n: Expr, f: Expr, *position: Expr) -> Expr:
-        return cast(dtype, flat[f // each, ravel((n, *position), pixels), f % each])
+        return cast(x.dtype, flat[f // each, ravel((n, *position), pixels), f % each])
 
     return compute((x.shape[0], filters, *output), unflatten, "conv")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorsmith.ir.build import cast
-from tensorsmith.ir.dtype import DType
 from tensorsmith.ir.expr import Axis, Expr
 from tensorsmith.lang.define import compute, reduce_axis
 from tensorsmith.lang.reducers import sum_over
@@ -16,11 +15,9 @@ from tensorsmith.ops.precision import converted, working_dtype
 from tensorsmith.ops.validate import common_dtype, require_rank
 
 
-def sum_of_products(
-    left: Expr, right: Expr, axes: Sequence[Axis], result: DType | None = None
-) -> Expr:
+def sum_of_products(left: Expr, right: Expr, axes: Sequence[Axis]) -> Expr:
     """Sums in the working type, since 16-bit floats would lose all but the first terms."""
-    dtype = working_dtype(result or left.dtype)
+    dtype = working_dtype(left.dtype)
     return sum_over(cast(dtype, left) * cast(dtype, right), axis=axes)
 
 

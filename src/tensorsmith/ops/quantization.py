@@ -11,15 +11,15 @@ from typing import Any
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.ir.build import call, cast, const, maximum, minimum, select
-from tensorsmith.ir.dtype import FLOAT32, INT32, UINT8, as_dtype
+from tensorsmith.ir.dtype import FLOAT32, INT32, UINT8, DType, as_dtype
 from tensorsmith.ir.expr import Expr
 from tensorsmith.ir.sizes import ceil_divide, product, same_size
 from tensorsmith.lang.define import compute
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops import reductions
 from tensorsmith.ops.broadcasting import elementwise
-from tensorsmith.ops.operator import operator, require_equal
-from tensorsmith.ops.precision import working_dtype
+from tensorsmith.ops.operator import Operator, operator, require_equal
+from tensorsmith.ops.precision import converted, working_dtype
 from tensorsmith.ops.validate import common_dtype, normal_axis, require_float, require_rank
 
 
@@ -108,3 +108,20 @@ def fit_range(x: Tensor) -> tuple[Tensor, Tensor]:
     high = maximum(cast(FLOAT32, reductions.max(x)()), 0)
     scale = compute((), lambda: select(high == low, const(1.0), (high - low) / 255), "scale")
     return scale, compute((), lambda: cast(UINT8, call("round", -low / scale())), "zero_point")
+
+
+@operator
+def recode(x: Tensor, dtype: DType) -> Tensor:
+    """8-bit levels in another type. If that cannot hold them, they move by 128, so that they mean
+    the same with a zero point that is recoded too."""
+    offset = dtype.limits[0] - x.dtype.limits[0] if dtype.bits == 8 else 0
+    return elementwise("recode", lambda v: cast(dtype, cast(INT32, v) + offset), x)
+
+
+@operator
+def pool_levels(
+    x: Tensor, zero_point: Tensor | None, pool: Operator, options: Sequence[tuple[str, Any]]
+) -> Tensor:
+    """An average of `x - zero_point`, whose sums are whole numbers and so exact in float32."""
+    result: Tensor = pool(converted(centre(x, zero_point), FLOAT32), **dict(options))
+    return result

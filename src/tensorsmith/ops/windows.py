@@ -84,7 +84,7 @@ class Window:
         axes = zip(self.spread(), self.before, self.after, strict=True)
         return tuple(normal(size - before - after) for size, before, after in axes)
 
-    def padded(self, x: Tensor, output: Shape, value: float = 0) -> Tensor:
+    def padded(self, x: Tensor, output: Shape, value: Expr | float = 0) -> Tensor:
         """`x`, padded as far as the windows at `output` positions reach."""
         widths: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
         for at, reach in enumerate(self.reach):

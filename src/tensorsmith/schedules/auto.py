@@ -8,6 +8,7 @@ from tensorsmith.lang.schedule import Schedule, create_schedule
 from tensorsmith.schedules.contraction import schedule_contraction
 from tensorsmith.schedules.dataflow import Dataflow
 from tensorsmith.schedules.elementwise import schedule_elementwise, source_order
+from tensorsmith.schedules.integer_products import schedule_integer_product
 from tensorsmith.schedules.machine import Machine
 from tensorsmith.schedules.reduction import schedule_reduction
 from tensorsmith.schedules.rows import schedule_rows
@@ -16,6 +17,7 @@ from tensorsmith.target import Target, as_target
 
 # From the most specific to the most general. A rule gives the stages that it has scheduled.
 _RULES = (
+    schedule_integer_product,
     schedule_transformed,
     schedule_contraction,
     schedule_rows,

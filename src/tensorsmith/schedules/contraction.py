@@ -17,10 +17,8 @@ from tensorsmith.schedules.machine import Machine, volume
 from tensorsmith.schedules.register_tile import (
     Contraction,
     accumulate_in_registers,
-    accumulate_pairs,
     pack_right,
     padding_multiple,
-    reads_pairs,
     reads_panels,
 )
 
@@ -37,15 +35,14 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     product = Contraction.of(flow.op(stage))
     if product is None:
         return []
-    paired = reads_pairs(flow, stage, product, machine)
-    if product.row is None and flow.stride(product.right, product.column) != 1 and not paired:
+    if product.row is None and flow.stride(product.right, product.column) != 1:
         return []
     total, store, parts = epilogue(flow, stage)
     product = Contraction.of(flow.op(total)) or product
     lanes = machine.lanes(total.op.outputs[0].dtype)
     width = machine.tile_vectors * lanes
     height = 1 if product.row is None else machine.tile_rows(product.row.extent)
-    in_order = paired or reads_panels(flow, total, product, width)
+    in_order = reads_panels(flow, total, product, width)
     repack = product.rows > 2 * height and not in_order
     stored = product.right.buffer.shape[-1]
     multiple = padding_multiple(product, width, lanes)
@@ -74,7 +71,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     )
 
     total.compute_at(store, loops.tile)
-    (accumulate_pairs if paired else accumulate_in_registers)(total, product, machine)
+    accumulate_in_registers(total, product, machine)
     for producer in chain:
         producer.compute_at(store, *loops.band)
     site = _task_of(store) if store.site else next(((store, loop) for loop in loops.task), None)

@@ -35,10 +35,6 @@ class Machine:
         return self.processor.registers // 8
 
     @property
-    def has_pair_dot(self) -> bool:
-        return self.processor.architecture == "x86_64"
-
-    @property
     def panel_bytes(self) -> int:
         return self.tile_vectors * self.processor.vector_bytes
 

@@ -14,7 +14,6 @@ from tensorsmith.ir.traverse import loads, walk
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Tensor
 from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
-from tensorsmith.schedules.integer_dots import pair_dot
 from tensorsmith.schedules.loops import unroll_reduction
 from tensorsmith.schedules.machine import Machine
 
@@ -74,35 +73,6 @@ def accumulate_in_registers(stage: Stage, product: Contraction, machine: Machine
     for row in rows:
         stage.unroll(row)
     stage.vectorize(product.column)
-
-
-def accumulate_pairs(stage: Stage, product: Contraction, machine: Machine) -> None:
-    """Take two steps of the reduction with each instruction."""
-    rows, lanes = (
-        [] if product.row is None else [product.row],
-        machine.lanes(stage.op.outputs[0].dtype),
-    )
-    *taps, depth = stage.op.reduce_axis
-    pairs, pair = stage.split(depth, 2)
-    vectors, lane = stage.split(product.column, lanes)
-    stage.reorder(*product.batch, *taps, pairs, *rows, vectors, lane, pair)
-    for axis in (*rows, vectors):
-        stage.unroll(axis)
-    stage.tensorize(lane, *pair_dot(lanes))
-
-
-def reads_pairs(flow: Dataflow, total: Stage, product: Contraction, machine: Machine) -> bool:
-    """Whether both operands are 16-bit integers, stored with two steps side by side."""
-    op, operands = flow.op(total), (product.left, product.right)
-    if not machine.has_pair_dot or not op.reduce_axis or any(x.dtype != "int16" for x in operands):
-        return False
-    depth = op.reduce_axis[-1]
-    plain = op.step is product.left.astype("int32") * product.right.astype("int32")
-    adjacent = all(flow.stride(operand, depth) == 1 for operand in operands)
-    even = isinstance(depth.extent, int) and depth.extent % 2 == 0
-    columns = product.column.extent
-    wide = isinstance(columns, int) and columns >= machine.lanes(op.outputs[0].dtype)
-    return plain and adjacent and even and wide and flow.stride(product.right, product.column) == 2
 
 
 def reads_panels(flow: Dataflow, total: Stage, product: Contraction, width: int) -> bool:

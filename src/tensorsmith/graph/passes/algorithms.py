@@ -9,13 +9,12 @@ from tensorsmith import ops
 from tensorsmith.choices import Decisions
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.rewrite import rewrite
-from tensorsmith.ir.dtype import FLOAT32, INT32
-from tensorsmith.ir.expr import Dim
+from tensorsmith.ir.dtype import FLOAT32
 from tensorsmith.ir.sizes import estimate, format_shape, static_shape
+from tensorsmith.lang.dots import Dot
 from tensorsmith.ops.convolution import add_bias
 from tensorsmith.ops.packed import depthwise_conv, pack_panels, packed_conv, packed_matmul
 from tensorsmith.ops.precision import working_dtype
-from tensorsmith.ops.quantization import centre
 from tensorsmith.ops.validate import per_axis
 from tensorsmith.ops.winograd import TILE_SIZES, filter_transform, transform_filters, winograd_conv
 
@@ -32,26 +31,14 @@ class Blocking:
     panel_bytes: int
     winograd: bool = True
     decisions: Decisions = field(default_factory=Decisions)
-    pairs: bool = False  # whether one instruction multiplies and adds pairs of 16-bit integers
+    dots: tuple[Dot, ...] = ()  # the ways to multiply small integers
 
-    def pack(self, weight: Value, groups: int = 1, steps: int = 1) -> Value:
+    def pack(self, weight: Value, groups: int = 1) -> Value:
         width = self.panel_bytes // working_dtype(weight.dtype).size
         if isinstance(columns := weight.shape[-1], int):
             width = min(width, 1 << max(columns // groups - 1, 0).bit_length())
-        narrow = ops.cast(weight, "int16") if steps > 1 else weight
-        panels: Value = pack_panels(narrow, width, groups, steps)
+        panels: Value = pack_panels(weight, width, groups)
         return panels
-
-    def narrowed(self, x: Value, weight: Value, depth: Dim, columns: Dim) -> tuple[Value, int]:
-        """`x` as the product will read it, and how many steps one instruction takes."""
-        source = x.producer.inputs[0] if x.producer and x.producer.operator is centre else x
-        quantized = self.pairs and x.dtype is INT32 and source.dtype.bits == 8
-        if not quantized or weight.data is None or not isinstance(depth, int) or depth % 2:
-            return x, 1
-        if estimate(columns) * INT32.size < self.panel_bytes:
-            return x, 1
-        fits = weight.data.min(initial=0) > -(2**15) and weight.data.max(initial=0) < 2**15
-        return (ops.cast(x, "int16"), 2) if fits else (x, 1)
 
 
 def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
@@ -62,8 +49,7 @@ def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
         if node.operator is ops.matmul:
             a, b = arguments["a"], arguments["b"]
             if b.ndim == 2 and b.data is not None:
-                a, steps = blocking.narrowed(a, b, *b.shape)
-                return packed_matmul(a, blocking.pack(b, steps=steps), b.shape[1], steps)
+                return packed_matmul(a, blocking.pack(b), b.shape[1])
         return None
 
     return rewrite(graph, rule)
@@ -84,10 +70,7 @@ def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> A
     filters_last = ops.transpose(weight, (*range(2, x.ndim), 1, 0))
     if groups > 1 and static_shape(weight.shape[:2]) == (groups, 1):
         return depthwise_conv(x, filters_last, **geometry)
-    x, steps = blocking.narrowed(x, weight, weight.shape[1], filters // groups)
-    return packed_conv(
-        x, blocking.pack(filters_last, groups, steps), filters, **geometry, steps=steps
-    )
+    return packed_conv(x, blocking.pack(filters_last, groups), filters, **geometry)
 
 
 def algorithm_key(node: Node) -> str:

@@ -14,9 +14,9 @@ int32_t ts_usable_cores(void) {
 #include <cpuid.h>
 
 /* The words of CPUID that hold the flags, and the registers that the system preserves. */
-enum { BASIC, STRUCTURED, EXTENDED };
+enum { BASIC, STRUCTURED, STRUCTURED_ECX, STRUCTURED_LEAF1, EXTENDED, WORDS };
 typedef struct Flags {
-  unsigned words[3], saved;
+  unsigned words[WORDS], saved;
 } Flags;
 
 static Flags read_flags(void) {
@@ -24,7 +24,9 @@ static Flags read_flags(void) {
   Flags flags = {{0}, 0};
   unsigned unused;
   __get_cpuid(1, &unused, &unused, &flags.words[BASIC], &unused);
-  __get_cpuid_count(7, 0, &unused, &flags.words[STRUCTURED], &unused, &unused);
+  unsigned last = 0;
+  __get_cpuid_count(7, 0, &last, &flags.words[STRUCTURED], &flags.words[STRUCTURED_ECX], &unused);
+  if (last) __get_cpuid_count(7, 1, &flags.words[STRUCTURED_LEAF1], &unused, &unused, &unused);
   __get_cpuid(0x80000001, &unused, &unused, &flags.words[EXTENDED], &unused);
   if (flags.words[BASIC] >> OSXSAVE & 1) {
     __asm__ volatile("xgetbv" : "=a"(flags.saved), "=d"(unused) : "c"(0));
@@ -38,16 +40,27 @@ static bool has_feature(Flags flags, const char* name) {
     const char* name;
     uint8_t word, bit, state;
   } features[] = {
-      {"sse3", BASIC, 0, 0},             {"ssse3", BASIC, 9, 0},
-      {"fma", BASIC, 12, YMM},           {"cx16", BASIC, 13, 0},
-      {"sse4.1", BASIC, 19, 0},          {"sse4.2", BASIC, 20, 0},
-      {"movbe", BASIC, 22, 0},           {"popcnt", BASIC, 23, 0},
-      {"avx", BASIC, 28, YMM},           {"f16c", BASIC, 29, YMM},
-      {"bmi", STRUCTURED, 3, 0},         {"avx2", STRUCTURED, 5, YMM},
-      {"bmi2", STRUCTURED, 8, 0},        {"avx512f", STRUCTURED, 16, ZMM},
-      {"avx512dq", STRUCTURED, 17, ZMM}, {"avx512cd", STRUCTURED, 28, ZMM},
-      {"avx512bw", STRUCTURED, 30, ZMM}, {"avx512vl", STRUCTURED, 31, ZMM},
+      {"sse3", BASIC, 0, 0},
+      {"ssse3", BASIC, 9, 0},
+      {"fma", BASIC, 12, YMM},
+      {"cx16", BASIC, 13, 0},
+      {"sse4.1", BASIC, 19, 0},
+      {"sse4.2", BASIC, 20, 0},
+      {"movbe", BASIC, 22, 0},
+      {"popcnt", BASIC, 23, 0},
+      {"avx", BASIC, 28, YMM},
+      {"f16c", BASIC, 29, YMM},
+      {"bmi", STRUCTURED, 3, 0},
+      {"avx2", STRUCTURED, 5, YMM},
+      {"bmi2", STRUCTURED, 8, 0},
+      {"avx512f", STRUCTURED, 16, ZMM},
+      {"avx512dq", STRUCTURED, 17, ZMM},
+      {"avx512cd", STRUCTURED, 28, ZMM},
+      {"avx512bw", STRUCTURED, 30, ZMM},
+      {"avx512vl", STRUCTURED, 31, ZMM},
       {"lzcnt", EXTENDED, 5, 0},
+      {"avxvnni", STRUCTURED_LEAF1, 4, YMM},
+      {"avx512vnni", STRUCTURED_ECX, 11, ZMM},
   };
   for (size_t i = 0; i < sizeof features / sizeof *features; ++i) {
     if (strcmp(features[i].name, name)) continue;
@@ -56,6 +69,38 @@ static bool has_feature(Flags flags, const char* name) {
   }
   return false;
 }
+
+#elif defined(__aarch64__)
+
+/* The only optional feature that kernels use is the dot product. */
+typedef bool Flags;
+
+#if defined(__APPLE__)
+
+#include <sys/sysctl.h>
+
+static Flags read_flags(void) {
+#if defined(__ENVIRONMENT_MAC_OS_X_VERSION_MIN_REQUIRED__)
+  return true; /* Every Mac has it, and macOS 11 cannot be asked. */
+#else
+  int present = 0;
+  size_t size = sizeof present;
+  return !sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, NULL, 0) && present;
+#endif
+}
+
+#else
+
+#include <sys/auxv.h>
+
+static Flags read_flags(void) {
+  enum { ASIMDDP = 20 };
+  return getauxval(AT_HWCAP) >> ASIMDDP & 1;
+}
+
+#endif
+
+static bool has_feature(Flags flags, const char* name) { return flags && !strcmp(name, "dotprod"); }
 
 #else
 

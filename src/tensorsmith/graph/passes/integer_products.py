@@ -1,0 +1,114 @@
+"""Gives each product of 8-bit activations and constant weights its fastest exact instruction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorsmith import ops
+from tensorsmith.graph.graph import Graph, Node, Value
+from tensorsmith.graph.passes.algorithms import Blocking
+from tensorsmith.graph.rewrite import rewrite
+from tensorsmith.ir.dtype import INT32, DType
+from tensorsmith.ir.sizes import product, same_size
+from tensorsmith.lang.dots import Dot, cheapest_first
+from tensorsmith.ops.convolution import add_bias
+from tensorsmith.ops.integer_products import integer_conv, integer_depthwise, integer_matmul
+from tensorsmith.ops.packed import pack_panels
+from tensorsmith.ops.quantization import centre, dequantize, recode
+
+
+def pack_integer_products(graph: Graph, blocking: Blocking) -> Graph:
+    dots = {node: dot for node in graph.nodes if (dot := _best_dot(node, blocking))}
+    # Whoever else reads the activations takes them in the same form, so only that one is stored.
+    forms = {
+        _levels(node.inputs[0])[0]: dot.left for node, dot in dots.items() if not is_depthwise(node)
+    }
+
+    def rule(node: Node, arguments: dict[str, Any]) -> Any:
+        if node.operator is dequantize and (form := forms.get(node.inputs[0])):
+            x, zero = _recoded(arguments["x"], arguments["zero_point"], form)
+            return dequantize(**{**arguments, "x": x, "zero_point": zero})
+        if node not in dots:
+            return None
+        pack = _convolution if node.operator is ops.conv else _matmul
+        return pack(node, arguments, dots[node], blocking)
+
+    return rewrite(graph, rule) if dots else graph
+
+
+def columns_last(node: Node, weights: NDArray[Any]) -> NDArray[Any]:
+    """The weights of a convolution or a matmul, in the order taps, steps, columns."""
+    is_conv = node.operator is ops.conv
+    return weights.transpose(*range(2, weights.ndim), 1, 0) if is_conv else weights
+
+
+def is_depthwise(node: Node) -> bool:
+    groups = node.arguments.get("groups", 1)
+    return bool(groups > 1 and node.inputs[1].shape[:2] == (groups, 1))
+
+
+def _best_dot(node: Node, blocking: Blocking) -> Dot | None:
+    if node.operator not in (ops.conv, ops.matmul):
+        return None
+    x, weight = node.inputs[:2]
+    if not x.producer or x.producer.operator is not centre or weight.data is None:
+        return None
+    levels, zero = _levels(x)
+    # A zero point for each row of a matrix can be taken out of the sums too.
+    by_row = node.operator is ops.matmul and zero is not None and zero.shape[-1:] == (1,)
+    is_uniform = zero is None or same_size(product(zero.shape), 1) or by_row
+    is_matrix = node.operator is ops.conv or weight.ndim == 2
+    if levels.dtype.bits != 8 or levels.shape != x.shape or not is_uniform or not is_matrix:
+        return None
+    weights = columns_last(node, weight.data)
+    dots = cheapest_first(blocking.dots, weights.shape[-2]) if weights.size else []
+    return next((dot for dot in dots if dot.is_exact_for(weights)), None)
+
+
+def _levels(centred: Value) -> tuple[Value, Value | None]:
+    assert centred.producer is not None
+    return centred.producer.arguments["x"], centred.producer.arguments["zero_point"]
+
+
+def _recoded(x: Value, zero: Value | None, form: DType) -> tuple[Value, Value]:
+    zero = zero or x.graph.constant(np.zeros((), x.dtype.numpy))
+    return (x, zero) if x.dtype is form else (recode(x, form), recode(zero, form))
+
+
+def _matmul(node: Node, arguments: dict[str, Any], dot: Dot, blocking: Blocking) -> Value:
+    (a, zero), b = _recoded(*_levels(arguments["a"]), dot.left), arguments["b"]
+    sums = integer_matmul(a, _panels(b, b.data, 1, dot, blocking), b.shape[1], dot)
+    return _without_zero_point(sums, zero, b.data.sum(0, np.int32))
+
+
+def _convolution(node: Node, arguments: dict[str, Any], dot: Dot, blocking: Blocking) -> Value:
+    (x, zero), weight = _levels(arguments["x"]), arguments["weight"]
+    x, zero = _recoded(x, zero, x.dtype if is_depthwise(node) else dot.left)
+    weights, zero = columns_last(node, weight.data), ops.reshape(zero, ())
+    geometry = {name: arguments[name] for name in ("strides", "pads", "dilations")}
+    if is_depthwise(node):
+        narrow = x.graph.shared_constant(weights.astype(dot.right.numpy), weight.name)
+        sums = integer_depthwise(x, zero, narrow, **geometry)
+    else:
+        panels = _panels(weight, weights, arguments["groups"], dot, blocking)
+        sums = integer_conv(x, zero, panels, weight.shape[0], dot, **geometry)
+    totals = weight.data.sum(tuple(range(1, weight.ndim)), np.int32, keepdims=True)
+    sums = _without_zero_point(sums, zero, totals[:, 0])
+    return add_bias(sums, arguments["bias"]) if arguments["bias"] else sums
+
+
+def _panels(like: Value, weights: NDArray[Any], groups: int, dot: Dot, blocking: Blocking) -> Any:
+    *taps, depth, _ = weights.shape
+    widths = [(0, 0)] * len(taps) + [(0, -depth % dot.steps), (0, 0)]
+    narrow = like.graph.shared_constant(np.pad(weights.astype(dot.right.numpy), widths), like.name)
+    return pack_panels(narrow, blocking.panel_bytes // INT32.size, groups, dot.run)
+
+
+def _without_zero_point(sums: Value, zero: Value, totals: NDArray[Any]) -> Any:
+    """`sums`, less what the zero point added to them, given the total of each column's weights."""
+    if zero.data is not None and not zero.data.any():
+        return sums
+    return sums - ops.cast(zero, INT32) * totals
