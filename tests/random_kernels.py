@@ -245,6 +245,8 @@ def _mark(s, stage, random):
         case "storage" if own:
             stage.reorder_storage(*random.sample(own, len(own)))
             stage.storage_align(random.choice(own), 4, random.randrange(4))
+            if random.random() < 0.5:
+                stage.split_storage(random.choice(own), random.choice([1, 2, 3, 8]))
         case "prefetch" if stage.op.input_tensors:
             stage.prefetch(random.choice(stage.op.input_tensors), loop, 2)
         case "vectorize" | "unroll" | "parallel" as primitive:

@@ -82,5 +82,15 @@ def test_scalars_give_the_same_results_as_vectors(module, target):
         np.testing.assert_array_equal(scalars[name], vectors, err_msg=name)
 
 
+def test_the_exponential_of_softmax_is_as_exact_as_its_argument(target):
+    x = te.placeholder((te.var("n"),), name="x")
+    y = te.compute(x.shape, lambda i: build.call("exp_below_zero", x[i]), name="y")
+    function = ts.build(te.auto_schedule(y.op, target), [x, y], target)
+    values = np.linspace(-87, 0, 200_000, dtype=np.float32)
+    assert (errors("exp", values, function(values)) <= 3 + np.abs(values)).all()
+    edges = np.array([0, -89, -3e38, -np.inf, np.nan], np.float32)
+    np.testing.assert_array_equal(function(edges), [1, 0, 0, 0, np.nan])
+
+
 def test_the_c_library_is_not_called(module):
     assert not [name for name in BOUNDS if f"__builtin_{name}" in module.get_source("c")]

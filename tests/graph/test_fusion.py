@@ -7,6 +7,8 @@ from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith import ops
+from tensorsmith.ops.attention import attention
+from tensorsmith.ops.movement import broadcast_to
 
 
 def check(model, kernels, **shapes):
@@ -93,6 +95,45 @@ def test_attention_with_its_transposes_is_one_kernel():
         return ops.matmul(ops.reshape(mixed, (1, 29, 24)), normal(24, 24))
 
     check(model, kernels=2, q=(1, 29, 24), k=(1, 29, 24), v=(1, 29, 24), mask=(1, 1, 1, 29))
+
+
+def test_keys_that_are_transposed_through_reshapes_and_scaled_apart_are_not_copied():
+    def model(q, k, v):
+        k = ops.transpose(ops.reshape(ops.transpose(k, (0, 2, 1, 3)), (6, 13, 8)), (0, 2, 1))
+        k = ops.multiply(ops.reshape(k, (2, 3, 8, 13)), 0.5)
+        scores = ops.divide(ops.matmul(ops.multiply(0.5, q), k), 3.0)
+        return ops.matmul(ops.softmax(scores), v)
+
+    module = check(model, kernels=1, q=(2, 3, 5, 8), k=(2, 13, 3, 8), v=(2, 3, 13, 8))
+    assert module.get_source("graph").count("= multiply(") == 1
+
+
+def test_a_factor_that_keeps_a_product_finite_stays_where_it_is():
+    def model(a, b):
+        return ops.matmul(ops.multiply(ops.multiply(a, 1e25), 1e-25), ops.multiply(b, 1e20))
+
+    check(model, kernels=2, a=(2, 3, 4), b=(2, 4, 5))
+
+
+def test_keys_that_serve_several_heads_are_not_repeated():
+    def model(q, k):
+        k = broadcast_to(ops.reshape(k, (1, 2, 1, 8, 20)), (1, 2, 3, 8, 20))
+        return ops.matmul(q, ops.reshape(k, (1, 6, 8, 20)))
+
+    check(model, kernels=1, q=(1, 6, 4, 8), k=(1, 2, 8, 20))
+
+
+def test_attention_of_open_length_works_in_bands():
+    def model(q, k, v):
+        return attention(q, k, v, causal=True)
+
+    graph = ts.Graph()
+    graph.output("y", model(*(graph.input(name, ("batch", 2, "n", 8)) for name in "qkv")))
+    module = ts.compile(graph)
+    assert not re.search(r"float32\[[^]]*n, n\]", module.get_source("loops"))
+    for length in (0, 1, 5, 24, 29, 240, 263):
+        arrays = [normal(2, 2, length, 8, seed=at) for at in range(3)]
+        assert_close(module(*arrays), model(*arrays))
 
 
 def test_equal_layers_share_a_kernel_and_two_slots_of_the_arena():

@@ -93,8 +93,8 @@ def test_every_register_tile_has_a_constant_size(sizes):
 
 
 def test_attention_never_stores_all_its_scores():
-    shapes = [(4, 600, 32)] * 3
-    assert max(a.buffer.elements for a in statements(Allocate, attention, *shapes)) <= 600 * 32
+    shapes = [(4, 640, 32)] * 3  # The keys are packed, and this many fill whole panels.
+    assert max(a.buffer.elements for a in statements(Allocate, attention, *shapes)) <= 640 * 32
 
 
 def test_softmax_passes_over_memory_once():

@@ -26,6 +26,7 @@ from tensorsmith.graph.passes.cleanup import drop_identities, separate_outputs
 from tensorsmith.graph.passes.constants import fold_constants
 from tensorsmith.graph.passes.integer_products import pack_integer_products
 from tensorsmith.graph.passes.quantization import fold_quantization
+from tensorsmith.graph.passes.scales import gather_scales
 from tensorsmith.graph.rewrite import all_graphs, everywhere, rewrite
 from tensorsmith.ir.names import Names
 from tensorsmith.lang.printer import format_tensors
@@ -43,6 +44,7 @@ def _passes(blocking: Blocking) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("fold constants", fold_constants),
         ("fold channel scales", fold_channel_scales),
         ("pack integer products", partial(pack_integer_products, blocking=blocking)),
+        ("gather scales", gather_scales),
         ("choose algorithms", partial(choose_algorithms, blocking=blocking)),
         ("pack weights", fold_constants),
         ("separate outputs", separate_outputs),

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.layout import Layouts
-from tensorsmith.graph.patterns import pattern, reads_in_place, reads_own_row
+from tensorsmith.graph.patterns import is_batched_product, pattern, reads_in_place, reads_own_row
 from tensorsmith.graph.rewrite import users
+from tensorsmith.graph.views import Views
 from tensorsmith.ir.sizes import same_size
 from tensorsmith.lang.define import placeholder
 from tensorsmith.lang.tensor import Tensor
@@ -93,6 +94,7 @@ def _permuted(tensor: Tensor, order: list[int]) -> Tensor:
 def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
     """The groups in running order. Consumers are placed first, and producers join them."""
     readers = users(graph)
+    views = Views(graph.nodes, readers, layouts)
     groups: list[Group] = []
     homes: dict[Node, list[Group]] = {}
     for node in reversed(graph.nodes):
@@ -100,10 +102,10 @@ def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
         inner = [user for user in consumers if user is not None]
         hosts = list(dict.fromkeys(group for user in inner for group in homes[user]))
         hidden = len(inner) == len(consumers)
-        if hidden and layouts.is_alias(node):
+        if hidden and node in views.aliases:
             hosts = [Group(is_alias=True)]
             groups += hosts
-        elif not (hidden and _can_join(node, inner, hosts)):
+        elif not (hidden and _can_join(node, inner, hosts, views)):
             hosts = [Group()]
             groups += hosts
         homes[node] = hosts
@@ -112,7 +114,7 @@ def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
     return groups[::-1]
 
 
-def _can_join(node: Node, consumers: list[Node], hosts: list[Group]) -> bool:
+def _can_join(node: Node, consumers: list[Node], hosts: list[Group], views: Views) -> bool:
     if len(node.outputs) != 1 or node.subgraphs or pattern(node).is_opaque:
         return False
     if any(group.is_alias or len(group.nodes) >= _MOST_NODES for group in hosts):
@@ -124,7 +126,7 @@ def _can_join(node: Node, consumers: list[Node], hosts: list[Group]) -> bool:
         elementwise = all(
             pattern(user).formula and pattern(user).view is None for user in consumers
         )
-        return pattern(node).is_strided_view or elementwise or not any(g.anchor for g in hosts)
+        return node in views.strided or elementwise or not any(g.anchor for g in hosts)
     if len(hosts) != 1 or any(pattern(user).view is not None for user in consumers):
         return False
     (value,), (host,) = node.outputs, hosts
@@ -136,17 +138,13 @@ def _can_join(node: Node, consumers: list[Node], hosts: list[Group]) -> bool:
 
 def _extends_rows(node: Node, host: Group) -> bool:
     """Whether `node` and `host`, which reads it row by row, make one of the chains of rows."""
-    products = [anchor for anchor in host.anchors if _is_batched_product(anchor)]
+    products = [anchor for anchor in host.anchors if is_batched_product(anchor)]
     reductions = [anchor for anchor in host.anchors if _reduces_rows(anchor)]
     if len(products) > 1 or len(products) + len(reductions) < len(host.anchors):
         return False
     if pattern(node).formula is not None:
         return bool(host.anchors) or same_size(node.outputs[0].shape[-1], 1)
-    return _reduces_rows(node) or (_is_batched_product(node) and bool(products and reductions))
-
-
-def _is_batched_product(node: Node) -> bool:
-    return node.operator is matmul and node.outputs[0].ndim > 2
+    return _reduces_rows(node) or (is_batched_product(node) and bool(products and reductions))
 
 
 def _reduces_rows(node: Node) -> bool:

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from tensorsmith.graph.fusion import Group
-from tensorsmith.graph.graph import Node, Value
-from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.graph import Value
 from tensorsmith.graph.symbols import roots
+from tensorsmith.graph.views import viewed
 from tensorsmith.ir.expr import Dim, Var
 from tensorsmith.ir.sizes import Shape, estimate, product, round_up
 
@@ -58,7 +58,7 @@ def plan_memory(groups: Sequence[Group], external: Set[Value], known: Set[Var]) 
     last_use: dict[Value, Group] = {}
     for group in groups:
         if group.is_alias:
-            plan.owners[group.outputs[0]] = plan.owner(_viewed(group.nodes[0]))
+            plan.owners[group.outputs[0]] = plan.owner(viewed(group.nodes[0]))
         for value in (*group.inputs, *group.outputs):
             last_use[plan.owner(value)] = group
     free: list[int] = []
@@ -79,13 +79,6 @@ def plan_memory(groups: Sequence[Group], external: Set[Value], known: Set[Var]) 
             elif last_use[value] is group and value in plan.blocks:
                 free_blocks.append(plan.blocks[value])
     return plan
-
-
-def _viewed(node: Node) -> Value:
-    """The operand that a view reads. It may have others, such as empty parts of a concatenation."""
-    view = pattern(node).view
-    pairs = zip(node.inputs, node.definition.operands, strict=True)
-    return next(value for value, operand in pairs if view is not None and view.buffer is operand)
 
 
 @lru_cache(maxsize=256)

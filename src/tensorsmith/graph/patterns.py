@@ -7,14 +7,14 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from tensorsmith.graph.graph import Node, Value
-from tensorsmith.ir.bounds import is_affine
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Load
-from tensorsmith.ir.simplify import Simplifier, simplify
+from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.sizes import same_shape
 from tensorsmith.lang.tensor import ComputeOp, Tensor, operations
 from tensorsmith.lang.transform import inliner
 from tensorsmith.ops.operator import Definition
+from tensorsmith.ops.products import matmul
 
 
 class Pattern:
@@ -47,13 +47,6 @@ class Pattern:
         body = self.formula.body[0] if self.formula else None
         moves = isinstance(body, Load) and not any(index.reads_memory for index in body.indices)
         return body if moves and isinstance(body, Load) else None
-
-    @cached_property
-    def is_strided_view(self) -> bool:
-        """Whether it is a view that needs no division, and so costs nothing inside a reduction."""
-        if self.view is None or self.formula is None:
-            return False
-        return all(is_affine(i, set(self.formula.axis), Simplifier()) for i in self.view.indices)
 
     def reads_in_place(self, operand: int) -> bool:
         """Whether each element of the result reads just the same element of `operand`."""
@@ -88,6 +81,10 @@ def pattern(node: Node) -> Pattern:
     if node.definition not in _patterns:
         _patterns[node.definition] = Pattern(node.definition)
     return _patterns[node.definition]
+
+
+def is_batched_product(node: Node) -> bool:
+    return node.operator is matmul and node.outputs[0].ndim > 2
 
 
 def reads_in_place(node: Node, value: Value) -> bool:

@@ -17,6 +17,8 @@ from tensorsmith.ir.intrinsics import ANY_LANE
 
 # (expm1(r) - r) / r**2, for |r| <= log(2) / 2
 _EXPM1 = (0.49999997, 0.16666546, 0.041667435, 0.008366272, 0.0013870696)
+# exp(r), for |r| <= log(2) / 2
+_EXP = (1.0, 0.9999997, 0.49999148, 0.16667648, 0.04189825, 0.008289827)
 # (log1p(r) - r) / r**2, for sqrt(1/2) <= 1 + r <= sqrt(2)
 _LOG1P = (
     *(-0.49999988, 0.33333325, -0.250016, 0.20002, -0.16608763),
@@ -75,11 +77,16 @@ def _subtract_multiple(x: Expr, count: Expr, parts: Sequence[float]) -> Expr:
     return x
 
 
+def _reduce_exponent(x: Expr, bias: int, log_2: Sequence[float]) -> tuple[Expr, Expr]:
+    """`n + bias`, in the low bits, and a small `r` such that `exp(x) = 2**n * exp(r)`."""
+    rounded = x * (1 / math.log(2)) + (_ROUNDER + bias)
+    return _bits(rounded), _subtract_multiple(x, rounded - (_ROUNDER + bias), log_2)
+
+
 def _split_exponential(x: Expr, bias: int, log_2: Sequence[float]) -> tuple[Expr, Expr]:
     """`n + bias`, in the low bits, and `f` such that `exp(x) = 2**n * (1 + f)`."""
-    rounded = x * (1 / math.log(2)) + (_ROUNDER + bias)
-    r = _subtract_multiple(x, rounded - (_ROUNDER + bias), log_2)
-    return _bits(rounded), r + (r * r) * _polynomial(r, _EXPM1)
+    exponent, r = _reduce_exponent(x, bias, log_2)
+    return exponent, r + (r * r) * _polynomial(r, _EXPM1)
 
 
 def _exp(x: Expr) -> Expr:
@@ -89,6 +96,16 @@ def _exp(x: Expr) -> Expr:
     half = exponent >> 1
     scale = _power_of_two(half)
     return (fraction * scale + scale) * _power_of_two(exponent - half)
+
+
+def _exp_below_zero(x: Expr) -> Expr:
+    """Half the work of `_exp`. It is for a difference, whose own rounding is no smaller than what
+    a short log(2) adds."""
+    exponent, r = _reduce_exponent(maximum(x, -88), _BIAS, [math.log(2)])
+    power: Expr = const(_EXP[-1], FLOAT32)
+    for coefficient in reversed(_EXP[:-1]):
+        power = power * r + coefficient
+    return power * _power_of_two(exponent)
 
 
 def _expm1(x: Expr) -> Expr:
@@ -165,6 +182,7 @@ def _cos(x: Expr) -> Expr:
 
 APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
+    "exp_below_zero": _exp_below_zero,
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,

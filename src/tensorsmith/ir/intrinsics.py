@@ -61,6 +61,8 @@ INTRINSICS: dict[str, Intrinsic] = {
     "neg": Intrinsic(np.negative),
     "abs": Intrinsic(np.abs),
     "round": Intrinsic(np.rint, "rint"),
+    # Right only up to zero, and free to give 0 in place of a denormal.
+    "exp_below_zero": Intrinsic(np.exp, "exp"),
     "sigmoid": Intrinsic(_sigmoid, "exp"),
     **{name: Intrinsic(function, name) for name, function in _NAMED_AS_IN_C.items()},
 }

@@ -42,6 +42,7 @@ class Stage:
         self.site: tuple[Stage, Axis] | None = None
         self.scope: Scope = "global"
         self.storage_order: tuple[Axis, ...] = ()
+        self.storage_split: tuple[Axis, int] | None = None
         self.alignments: dict[Axis, tuple[int, int]] = {}
         if isinstance(op, ComputeOp):
             self.leaves = [*op.axis, *op.reduce_axis]
@@ -277,6 +278,15 @@ class Stage:
         if len(set(axes)) != len(axes) or len(axes) != len(self.op.axis):
             raise self._refuse("lay out", "name each of its axes once")
         self.storage_order = axes
+
+    @recorded
+    def split_storage(self, axis: Axis, factor: int) -> None:
+        """Store the tensor in panels: `axis % factor` becomes a last, contiguous axis, and
+        `axis // factor` takes the place of `axis`."""
+        self._require_own_axes("lay out", [axis])
+        if self.storage_split:
+            raise self._refuse("lay out", "its storage is already split")
+        self.storage_split = axis, self._positive("lay out", factor)
 
     def _refuse(self, action: str, reason: str, hint: str | None = None) -> ScheduleError:
         return ScheduleError(f"cannot {action} {self.op.name}: {reason}", hint=hint)

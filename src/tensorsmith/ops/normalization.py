@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tensorsmith.errors import ArgumentError, ShapeError
@@ -9,7 +10,7 @@ from tensorsmith.ir.build import all_of, any_of, call, cast, select
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.sizes import normal
 from tensorsmith.lang.define import compute, reduce_axis
-from tensorsmith.lang.reducers import max_over, sum_over
+from tensorsmith.lang.reducers import CommReducer, max_over, sum_over
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops import reductions
 from tensorsmith.ops.broadcasting import broadcast_indices, elementwise
@@ -17,6 +18,11 @@ from tensorsmith.ops.operator import operator, require, require_equal
 from tensorsmith.ops.precision import widened, working_dtype
 from tensorsmith.ops.reductions import Axes, count_over, reduce_over, sum_of
 from tensorsmith.ops.validate import normal_axis, require_float, require_rank
+
+# Passing over a NaN takes one instruction, and keeping it three. It reaches the sum anyway.
+_largest_number = CommReducer(
+    lambda x, y: select(y > x, y, x), lambda dtype: -math.inf, "max_number"
+)
 
 
 @operator
@@ -34,10 +40,10 @@ def masked_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
 def _softmax(x: Tensor, axis: Axes, *, allow_empty: bool) -> Tensor:
     require_float(x)
     wide = widened(x)
-    largest = reduce_over(max_over, wide, axis)
+    largest = reduce_over(_largest_number, wide, axis)
     if allow_empty:
         largest = elementwise("shift", lambda top: select(top == -float("inf"), 0, top), largest)
-    powers = elementwise("powers", lambda v, top: call("exp", v - top), wide, largest)
+    powers = elementwise("powers", lambda v, top: call("exp_below_zero", v - top), wide, largest)
     total = reduce_over(sum_over, powers, axis)
     factor = elementwise(
         "factor", lambda v: select(v == 0, 0, 1 / v) if allow_empty else 1 / v, total

@@ -14,13 +14,14 @@ import numpy as np
 
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.loader import Instance
+from tensorsmith.runtime.outputs import new_output
 
 # In the order of the structure `Python`.
 _FUNCTIONS = """PyObject_GetBuffer PyBuffer_Release PyObject_Type PyObject_CallFunctionObjArgs
 PyEval_SaveThread PyEval_RestoreThread PyErr_Clear Py_IncRef Py_DecRef PyFloat_AsDouble
 PyLong_AsLongLongAndOverflow PyLong_FromLongLong PyTuple_New PyTuple_SetItem PyTuple_GetItem
 PyBytes_AsString"""
-_OBJECTS = (None, NotImplemented, int, float, np.ndarray, np.empty)
+_OBJECTS = (None, NotImplemented, int, float, np.ndarray, new_output)
 
 _BINDING = struct.Struct("PPi0P")
 _METHOD = struct.Struct("PPiP")

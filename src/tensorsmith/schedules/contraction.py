@@ -55,13 +55,13 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     chain = _feeding_rows(flow, total, product)
     if chain or store.site:
         band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
-        blocks = _Blocks(None, _MANY_ROWS // height if chain else None, band=band)
+        blocks = _Blocks(None, band and _MANY_ROWS // (height * band) * band, band=band)
     else:
         depth = volume(total.op.reduce_axis)
         blocks = _Blocks.choose(product, machine, depth, (height, width), repack=repack)
     tiled = [] if product.row is None else parts[product.row], parts[product.column]
 
-    packed = pack_right(total, product, multiple) if repack else None
+    packed = pack_right(flow, total, product, width, multiple) if repack else None
     if multiple > 1:
         total, product = _padded(total, product, multiple)
     work = volume([*total.op.axis, *total.op.reduce_axis]) // lanes
@@ -113,12 +113,16 @@ def _tile(
     """
     rows, columns = gather(store, tiled)
     batch = [axis for axis in store.leaves if axis is not rows and axis is not columns]
-    row_tiles, tile_rows = split_if_any(store, rows, shape[0])
+    row_blocks, rows_left = _blocked(
+        store, [] if rows is None else [rows], blocks.row_tiles, shape[0]
+    )
+    bands, rows_left = _blocked(store, rows_left, blocks.band, shape[0])
+    row_tiles, tile_rows = split_if_any(store, next(iter(rows_left), None), shape[0])
     panels, tile_columns = split_if_any(store, columns, shape[1], peel=peel)
     column_blocks, panels = _blocked(store, panels, blocks.panels)
-    row_blocks, row_tiles = _blocked(store, row_tiles, blocks.row_tiles)
-    bands, row_tiles = _blocked(store, row_tiles, blocks.band)
     outer = [*batch, *column_blocks, *row_blocks]
+    if blocks.streams:
+        outer = [*batch, *row_blocks, *column_blocks]
     # A band has few rows, so there it is the panel that stays in the first-level cache.
     inner = [*bands, *panels, *row_tiles] if bands or store.site else [*row_tiles, *panels]
     store.reorder(*outer, *inner, *tile_rows, *tile_columns)
@@ -133,8 +137,7 @@ def _tile(
 
 def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[Stage]:
     """The stages that make the left operand row by row, as the softmax does in attention."""
-    # The tails of an open size would multiply those of every stage inside.
-    if product.row is None or not isinstance(product.row.extent, int):
+    if product.row is None:
         return []
     chain, shared = flow.row_chain(total, [product.row])
     return chain if shared else []
@@ -171,10 +174,12 @@ class _Blocks:
         pick = machine.choices.pick
         counts = [count for count in (1, 2, 4, 8, 16, panels) if 0 < count <= panels]
         if not repack:
-            streams = panels > fitting and 1 < product.rows < _MANY_ROWS
+            is_open = product.row is not None and not isinstance(product.row.extent, int)
+            streams = panels > fitting and (is_open or 1 < product.rows < _MANY_ROWS)
             streams = bool(pick("stream", streams, (0, 1)))
             count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
-            return _Blocks(count if count < panels or streams else None, streams=streams)
+            tiles = _MANY_ROWS // height if streams and is_open else None
+            return _Blocks(count if count < panels or streams else None, tiles, streams)
         # Each block of rows packs for itself, so columns are the cheaper source of tasks.
         wanted = -(-_PACKING_TASKS // max(volume(product.batch), 1))
         per_block = min(fitting, max(-(-panels // wanted), _FEWEST_PACKED_PANELS))
@@ -184,5 +189,7 @@ class _Blocks:
         return _Blocks(per_block, tiles)
 
 
-def _blocked(stage: Stage, loops: list[Axis], count: int | None) -> tuple[list[Axis], list[Axis]]:
-    return split_if_any(stage, loops[0], count) if loops and count else ([], loops)
+def _blocked(
+    stage: Stage, loops: list[Axis], count: int | None, each: int = 1
+) -> tuple[list[Axis], list[Axis]]:
+    return split_if_any(stage, loops[0], count * each) if loops and count else ([], loops)

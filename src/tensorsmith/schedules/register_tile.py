@@ -97,19 +97,34 @@ def padding_multiple(product: Contraction, width: int, lanes: int) -> int:
     return min(width, 1 << (columns - 1).bit_length())
 
 
-def pack_right(total: Stage, product: Contraction, multiple: int) -> Stage | None:
-    """A copy of the right operand with its columns contiguous, and a `multiple` of them long."""
+def pack_right(
+    flow: Dataflow, total: Stage, product: Contraction, width: int, multiple: int
+) -> Stage | None:
+    """A copy of the right operand in panels of `width` columns, and a `multiple` of them long."""
     reads = [load for load in total.op.loads if product.column in load.variables]
     if len(reads) != 1 or not isinstance(reads[0].buffer, Tensor):
         return None
     schedule, indices = total.schedule, reads[0].indices
     order = sorted(range(len(indices)), key=lambda at: product.column in indices[at].variables)
     copy = schedule.cache_read(reads[0].buffer, "global", [total.op])
-    if multiple > 1 and indices[order[-1]] is product.column:
+    is_plain = indices[order[-1]] is product.column
+    if multiple > 1 and is_plain:
         copy = schedule.pad(copy, schedule[copy].op.axis[order[-1]], multiple)
     stage = schedule[copy]
-    axes = [stage.op.axis[at] for at in order]
-    stage.reorder_storage(*axes)
-    stage.reorder(*axes)
-    stage.vectorize(axes[-1])
+    *axes, column = (stage.op.axis[at] for at in order)
+    if not is_plain:
+        stage.reorder_storage(*axes, column)
+        stage.reorder(*axes, column)
+        stage.vectorize(column)
+        return stage
+    depth = set(total.op.reduce_axis)
+    steps = [stage.op.axis[at] for at in order[:-1] if indices[at].variables & depth]
+    batch = [axis for axis in axes if axis not in set(steps)]
+    stage.reorder_storage(*batch, column, *steps)
+    stage.split_storage(column, width)
+    panels, lane = stage.split(column, width)
+    # The loops follow the source, which is the colder of the two.
+    by_rows = flow.stride(product.right, product.column) == 1
+    stage.reorder(*batch, *([*steps, panels] if by_rows else [panels, *steps]), lane)
+    stage.vectorize(lane)
     return stage

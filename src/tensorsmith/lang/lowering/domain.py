@@ -110,7 +110,8 @@ class Domain:
     def remainder(self, simplify: Simplifier) -> tuple[dict[Var, Expr], set[Var]]:
         """Positions that cover what the loops not yet open will visit, and their running variables.
 
-        An axis with no open loop runs as a whole, which is tighter than running its parts.
+        An axis with no open loop runs as a whole, which is tighter than running its parts. But
+        without a peeled tail, those will ask for the whole of their last tile.
         """
         domain, running = self, set[Var]()
         pending = [*self.stage.op.axis, *self.stage.op.reduce_axis]
@@ -118,7 +119,7 @@ class Domain:
             axis = pending.pop(0)
             if axis in domain.values:
                 continue
-            if self.started(axis):
+            if self.started(axis) or any(s.whole is axis and not s.peel for s in self.splits):
                 pending[:0] = self.parts(axis)
             else:
                 variable = Var(axis.name, start=ZERO, stop=simplify(domain.extent(axis)))

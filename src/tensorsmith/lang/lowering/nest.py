@@ -292,7 +292,14 @@ def _fit_tiles(domain: Domain, scope: _Scope, inside: _Inside) -> Stmt:
     if scope.simplify.proves(extent % factor == 0):
         return fitted(factor)(scope)
     if not _peels(split, domain, scope):
-        return fitted(minimum(factor, extent - tile * factor))(scope)
+        left = scope.simplify(extent - tile * factor)
+        if domain.stage.threads or not domain.parts(split.inner):
+            return fitted(minimum(factor, left))(scope)
+        # The prover loses its way in nested minima, so the tiles further in see only a name.
+        steps = Var("steps", start=ONE, stop=factor + 1)
+        return block(
+            Let(steps, minimum(factor, left)), fitted(steps)(scope.assuming(steps <= left))
+        )
     full, last = tile < extent // factor, all_of(tile == extent // factor, extent % factor > 0)
     return _branch(full, scope, fitted(factor), lambda s: fitted(extent % factor)(s.assuming(last)))
 

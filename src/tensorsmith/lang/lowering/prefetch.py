@@ -9,13 +9,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import ZERO, Const, Expr, Var
+from tensorsmith.ir.expr import ZERO, Const, Dim, Expr, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
-from tensorsmith.ir.stmt import Allocate, Block, For, If, Prefetch, Stmt, block
+from tensorsmith.ir.sizes import ceil_divide, larger, normal, same_size
+from tensorsmith.ir.stmt import Allocate, Block, For, If, Let, Prefetch, Stmt, block
 from tensorsmith.ir.traverse import bodies, map_bodies, rewrite_stmt, substitute
 
 _CACHE_LINE = 64
 _MOST_PER_STEP = 4
+# Where the number of steps is open. With few of them, the processor must fetch the lines between.
+_OPEN_PER_STEP = 2
 
 
 def spread_prefetches(root: Stmt) -> Stmt:
@@ -34,19 +37,24 @@ def spread_prefetches(root: Stmt) -> Stmt:
 def _spread(burst: Stmt, rest: Stmt) -> Stmt | None:
     run = _contiguous_run(burst)
     steps = _steps(rest) if run else 0
-    if run is None or not steps:
+    if run is None or same_size(steps, 0):
         return None
     first, elements = run
-    stride = -(-elements // steps)
-    count = -(-stride * first.buffer.dtype.size // _CACHE_LINE)
+    stride = ceil_divide(elements, larger(steps, 1))
+    lets = []
+    if isinstance(stride, int):
+        count = -(-stride * first.buffer.dtype.size // _CACHE_LINE)
+    else:
+        lets.append(Let(Var("stride"), stride))
+        count, stride = _OPEN_PER_STEP, lets[0].var
     if count > _MOST_PER_STEP:
         return None
 
     def insert(stmt: Stmt, step: Expr) -> Stmt:
         """Add prefetches to `stmt`, whose first step has the number `step`."""
         match stmt:
-            case For(var, _, body, "serial") if _steps(stmt):
-                if inner := _steps(body):
+            case For(var, _, body, "serial") if not same_size(_steps(stmt), 0):
+                if not same_size(inner := _steps(body), 0):
                     return replace(stmt, body=insert(body, step + var * inner))
                 start = first.indices[0] + (step + var) * stride
                 offsets = (simplify(start + stride * at // count) for at in range(count))
@@ -63,18 +71,24 @@ def _spread(burst: Stmt, rest: Stmt) -> Stmt | None:
                 return map_bodies(stmt, lambda body: insert(body, step))
         return stmt
 
-    return insert(rest, ZERO)
+    return block(*lets, insert(rest, ZERO))
 
 
-def _steps(stmt: Stmt) -> int:
-    """How often the innermost serial loops of constant extent run their bodies."""
+def _steps(stmt: Stmt) -> Dim:
+    """About how often the innermost serial loops of constant extent run their bodies."""
     match stmt:
-        case For(_, Const(int(extent)), body, "serial"):
-            return extent * max(_steps(body), 1)
+        case For(var, extent, body, "serial") if not extent.reads_memory:
+            inner = _steps(body)
+            if same_size(inner, 0):
+                return normal(extent) if isinstance(extent, Const) else 0
+            return 0 if var in as_index(inner).variables else normal(extent * inner)
+        case Block(statements) if any(isinstance(s, Let) for s in statements):
+            total = sum(map(_steps, statements))
+            return total if isinstance(total, int) else 0
         case Block() | Allocate():
-            return sum(map(_steps, bodies(stmt)))
-        case If():
-            return max(map(_steps, bodies(stmt)))
+            return normal(sum(map(_steps, bodies(stmt))))
+        case If(_, then, otherwise):
+            return larger(_steps(then), _steps(otherwise))
     return 0
 
 

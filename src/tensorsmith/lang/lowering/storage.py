@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Dim, Expr, Load
 from tensorsmith.ir.simplify import Simplifier
-from tensorsmith.ir.sizes import product
+from tensorsmith.ir.sizes import ceil_divide, product
 from tensorsmith.lang.lowering.regions import Region
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
@@ -16,14 +16,23 @@ from tensorsmith.lang.tensor import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """`buffer` holds a tensor from the element `origin` on, with its axes in `order`."""
+    """`buffer` holds a tensor from the element `origin` on, with its axes in `order`.
+
+    A `split` names the place in that order of an axis that is stored in panels, and their width.
+    """
 
     buffer: Buffer
     origin: tuple[Expr, ...]
     order: tuple[int, ...]
+    split: tuple[int, int] | None = None
 
     def element(self, indices: tuple[Expr, ...]) -> Load:
-        return Load(self.buffer, tuple(indices[at] - self.origin[at] for at in self.order))
+        stored = [indices[at] - self.origin[at] for at in self.order]
+        if self.split:
+            at, width = self.split
+            stored.append(stored[at] % width)
+            stored[at] //= width
+        return Load(self.buffer, tuple(stored))
 
 
 def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifier) -> Storage:
@@ -32,6 +41,12 @@ def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifi
     order = tuple(places[axis] for axis in stage.storage_order) or tuple(range(tensor.ndim))
     extents = [region[at].extent for at in order]
     shape = [_capacity(n, simplify) if stage.site else simplify.size(n) for n in extents]
+    split = None
+    if stage.storage_split:
+        axis, width = stage.storage_split
+        split = order.index(places[axis]), width
+        shape[split[0]] = ceil_divide(shape[split[0]], width)
+        shape.append(width)
     for at, axis in reversed(list(enumerate(stage.storage_order[:-1]))):
         if axis in stage.alignments:
             shape[at + 1] = _padded(
@@ -39,7 +54,7 @@ def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifi
             )
     sizes = tuple(map(simplify.size, shape))
     buffer = Buffer(tensor.name, tensor.dtype, sizes, stage.scope, tensor.device)
-    return Storage(buffer, tuple(span.first for span in region), order)
+    return Storage(buffer, tuple(span.first for span in region), order, split)
 
 
 # Tile sizes are small, and a larger bound would waste memory when the real size is far below it.

@@ -42,7 +42,7 @@ typedef struct Python {
   Object* (*PyTuple_GetItem)(Object*, ptrdiff_t);
   char* (*PyBytes_AsString)(Object*);
   Object *none, *not_implemented, *int_type, *float_type, *array_type;
-  Object* empty; /* numpy.empty */
+  Object* empty; /* takes a shape and a dtype, as numpy.empty does */
 } Python;
 
 /* What a built-in is bound to, in the form of a bytes object. */
