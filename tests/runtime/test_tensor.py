@@ -57,6 +57,10 @@ def test_torch_arguments(arithmetic):
     total, difference = torch.empty(3, 2).T, torch.empty(2, 3)
     arithmetic(a, torch.ones(3).expand(2, 3), total, difference)
     assert torch.equal(total, a + 1)
+    arithmetic(torch.nn.Parameter(torch.ones(3, 3))[1:], a, total, difference)
+    assert torch.equal(difference, 1 - a)
+    with pytest.raises(TypeError, match="cannot be shared"):
+        arithmetic(torch.ones(2, 3).to_sparse(), a)
     with pytest.raises(ts.Error, match="negated view"):
         arithmetic(torch.ones(2, 3, dtype=torch.complex64).conj().imag, a)
 

@@ -25,12 +25,30 @@ class _Versioned(ctypes.Structure):
     )
 
 
+class _Exchange(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("older", ctypes.c_void_p),
+        ("for_managed_tensors", ctypes.c_void_p * 3),
+        ("describe", ctypes.c_void_p),
+    )
+
+
 _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def describer_of(kind: type) -> int | None:
+    """The address of the C function that describes a tensor of type `kind`, if it offers one."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        return None
+    table = _Exchange.from_address(_pointer(capsule, b"dlpack_exchange_api"))
+    return table.describe if table.version[0] == _VERSION[0] else None
 
 
 class Capsule:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnknownNameErro
 from tensorsmith.files import StrPath, open_file, replacing
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
-from tensorsmith.runtime.builtin import builtin
+from tensorsmith.runtime.builtin import builtin, introduce_torch
 from tensorsmith.runtime.description import Parameter, Signature, read_description, signatures
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.params import Params, contents
@@ -60,6 +61,7 @@ class Function:
         self._image = image
         self._number = number
         self._signature = signature
+        self._knows_torch = False
         self.name: str = signature.name
         self.inputs: tuple[Parameter, ...] = signature.inputs
         self.outputs: tuple[Parameter, ...] = signature.outputs
@@ -81,6 +83,9 @@ class Function:
     def _recover(self, verdict: Any, arguments: Sequence[Any]) -> tuple[NDArray[Any], ...]:
         """Finish a call that the built-in failed or declined."""
         if verdict is NotImplemented:
+            if not self._knows_torch and hasattr(sys.modules.get("torch"), "nn"):
+                self._knows_torch = True
+                introduce_torch(self._image.instance)
             arguments = [item.__array__() if type(item) is Tensor else item for item in arguments]
             arguments = self._with_defaults(arguments)
             verdict = self._builtin(*arguments)

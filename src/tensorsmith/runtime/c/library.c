@@ -128,6 +128,7 @@ static int32_t time_calls(TSInstance* instance, int32_t function, const TSValue*
 }
 
 static const void* extension(const char* name) {
+  if (!strcmp(name, "torch.1")) return &ts_torch_extension;
   return strcmp(name, "cpython.1") ? NULL : &ts_python_extension;
 }
 

@@ -2,8 +2,9 @@
  *
  * The loader makes a built-in function of `python_call` below. It lends us Python's functions as
  * pointers, all from the stable ABI, so the library needs neither Python's headers nor its symbols.
- * Only the common case is handled: NumPy arrays and plain numbers. For anything else `python_call`
- * returns NotImplemented, and the loader takes its general route. runtime/builtin.py mirrors this.
+ * Only the common case is handled: NumPy arrays, PyTorch's CPU tensors and plain numbers. For
+ * anything else `python_call` returns NotImplemented, and the loader takes its general route.
+ * runtime/builtin.py mirrors this.
  */
 #include <string.h>
 
@@ -45,6 +46,13 @@ typedef struct Python {
   Object* empty; /* takes a shape and a dtype, as numpy.empty does */
 } Python;
 
+/* The loader fills this in when it meets PyTorch. */
+struct TSTorchExtension {
+  int (*describe)(Object*, TSTensor*); /* from DLPack's exchange table */
+  Object *is_neg, *false_value;
+  Object *tensor_type, *parameter_type;
+};
+
 /* What a built-in is bound to, in the form of a bytes object. */
 typedef struct Binding {
   TSInstance* instance;
@@ -66,6 +74,7 @@ typedef struct Results {
 } Results;
 
 static Python python;
+TSTorchExtension ts_torch_extension;
 
 static Object* new_reference(Object* object) {
   python.Py_IncRef(object);
@@ -99,6 +108,19 @@ static bool describe_array(Array* array, TSValue* value) {
   return true;
 }
 
+/* PyTorch negates some views lazily, and leaves that out of their description. */
+static bool describe_torch(Object* item, TSTensor* tensor, TSValue* value) {
+  const TSTorchExtension* torch = &ts_torch_extension;
+  Object* is_neg = python.PyObject_CallFunctionObjArgs(torch->is_neg, item, NULL);
+  python.Py_DecRef(is_neg);
+  if (is_neg != torch->false_value || torch->describe(item, tensor)) {
+    python.PyErr_Clear();
+    return false;
+  }
+  *value = (TSValue){.tag = TS_TAG_TENSOR, .as.pointer = tensor};
+  return tensor->device.type == TS_CPU;
+}
+
 /* Leaves `array->buffer.owner` set if there is a buffer to release. */
 static bool from_python(Object* item, const TSParameter* parameter, Array* array, TSValue* value) {
   Object* type = python.PyObject_Type(item);
@@ -109,6 +131,9 @@ static bool from_python(Object* item, const TSParameter* parameter, Array* array
     return true;
   }
   if (parameter->ndim >= 0) {
+    if (type == ts_torch_extension.tensor_type || type == ts_torch_extension.parameter_type) {
+      return describe_torch(item, &array->tensor, value);
+    }
     if (type != python.array_type) return false;
     if (!python.PyObject_GetBuffer(item, &array->buffer, BUFFER_STRIDES_AND_FORMAT)) {
       return describe_array(array, value);

@@ -121,6 +121,8 @@ typedef struct TSPythonExtension {
   void (*call)(void);
 } TSPythonExtension;
 extern const TSPythonExtension ts_python_extension;
+typedef struct TSTorchExtension TSTorchExtension;
+extern TSTorchExtension ts_torch_extension;
 
 /* library.c */
 int32_t ts_find(const char* name);
