@@ -9,6 +9,8 @@ from tensorsmith._version import __version__
 from tensorsmith.codegen.c_function import on_stack
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Dim, Var
+from tensorsmith.ir.names import Names
+from tensorsmith.ir.printer import Printer
 from tensorsmith.ir.program import Entry, Program
 from tensorsmith.ir.sizes import normal
 from tensorsmith.ir.stmt import Allocate, For, Invoke, Reserve, Stmt
@@ -30,27 +32,36 @@ def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dic
     }
 
 
+class _OwnNames(Names):
+    """Names as they were given. Only where two sizes have the same does one get a number."""
+
+    def spell(self, wish: str) -> str:
+        return wish
+
+
 def _function(entry: Entry, program: Program) -> dict[str, Any]:
     outputs = set(entry.outputs)
     numbered = list(enumerate(entry.parameters))
     shared, private = _workspace(entry, program)
+    printer = Printer(_OwnNames())
+    printer.exprs(p for p in entry.parameters if isinstance(p, Var))  # Scalars keep their names.
     return {
         "name": entry.name,
         "inputs": [
-            _parameter(p, at) | ({"optional": True} if p in entry.defaults else {})
+            _parameter(p, at, printer) | ({"optional": True} if p in entry.defaults else {})
             for at, p in numbered
             if p not in outputs
         ],
-        "outputs": [_parameter(p, at) for at, p in numbered if p in outputs],
+        "outputs": [_parameter(p, at, printer) for at, p in numbered if p in outputs],
         "workspace_bytes": shared,
         "workspace_bytes_per_thread": private,
     }
 
 
-def _parameter(parameter: Buffer | Var, position: int) -> dict[str, Any]:
+def _parameter(parameter: Buffer | Var, position: int, printer: Printer) -> dict[str, Any]:
     shape = None
     if isinstance(parameter, Buffer):
-        shape = [size if isinstance(size, int) else str(size) for size in parameter.shape]
+        shape = [size if isinstance(size, int) else printer.expr(size) for size in parameter.shape]
     dtype = str(parameter.dtype.stored)
     return {"name": parameter.name, "dtype": dtype, "shape": shape, "position": position}
 
