@@ -1,0 +1,1 @@
+"""Compiled functions as operators of TensorFlow and PyTorch."""

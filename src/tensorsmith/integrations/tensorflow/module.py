@@ -1,0 +1,269 @@
+"""A library and its functions, as TensorFlow programs see them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tensorsmith.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    MissingFileError,
+    ShapeError,
+    UnknownNameError,
+    UnsupportedError,
+    originating_in,
+)
+from tensorsmith.files import StrPath
+from tensorsmith.integrations import libraries
+from tensorsmith.integrations.shapes import Traced, derived_shapes, exact_shapes, require_fit
+from tensorsmith.integrations.tensorflow.native import OPERATORS
+from tensorsmith.runtime import abi
+from tensorsmith.runtime import module as runtime
+from tensorsmith.runtime.arguments import Arguments
+from tensorsmith.runtime.description import Parameter
+
+
+def as_op_error(error: Error) -> Error:
+    """`error`, also as what one of TensorFlow's own operators would raise."""
+    kind = tf.errors.FailedPreconditionError
+    if isinstance(error, MissingFileError | UnknownNameError):
+        kind = tf.errors.NotFoundError
+    elif isinstance(error, TypeError | ValueError):
+        kind = tf.errors.InvalidArgumentError
+    return libraries.also(error, kind, None, None, str(error))
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        raise as_op_error(error) from None
+
+
+class Module:
+    """A compiled library: its path, or what `ts.compile`, `ts.build` or `ts.load_module` gave.
+
+    A graph that calls it holds a copy of it. By default it uses one thread per core.
+    """
+
+    def __init__(self, path: StrPath | runtime.Module, *, threads: int | None = None) -> None:
+        with _reporting():
+            if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
+                raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
+            self._library = libraries.as_module(path)
+            description = self._library._image.description
+            if description["source"].get("layout") and description["weight_bytes"]:
+                raise UnsupportedError(
+                    "this library was exported without its weights, and a graph carries one file",
+                    hint="export it without `params`",
+                )
+        self._is_for_cuda = description["target"].get("device") == "cuda"
+        self._threads = threads
+        self._digest = libraries.digest(self._library)
+        self._eager_contents: Any = None
+
+    def func(self, name: str, output_dtype: Any = None, output_shape: Any = None) -> Function:
+        """The function `name`. By default its outputs' types and shapes come from the library.
+
+        A shape is a list of sizes, which may be scalar tensors, or a tensor of sizes. For several
+        outputs, give a list with a type or a shape for each.
+        """
+        with _reporting():
+            return Function(self, self._library[name], output_dtype, output_shape)
+
+    def __getitem__(self, name: str) -> Function:
+        return self.func(name)
+
+    def _contents(self) -> Any:
+        """The library as a tensor. Functions capture it, and a v1 graph has it once."""
+        with tf.init_scope(), tf.device("CPU"):
+            array = np.frombuffer(libraries.contents(self._library), np.uint8)
+            if tf.executing_eagerly():
+                if self._eager_contents is None:
+                    self._eager_contents = tf.constant(array)
+                return self._eager_contents
+            # A collection whose key is no string stays out of checkpoints.
+            found = tf.compat.v1.get_collection_ref(("tensorsmith", self._digest))
+            if not found:
+                found.append(tf.constant(array, name="tensorsmith_library"))
+            return found[0]
+
+
+class Function:
+    """A compiled function as an operator. It takes the inputs, and gives a tensor or a tuple."""
+
+    # AutoGraph leaves alone what has this attribute, and here is nothing for it to convert.
+    autograph_info__ = None
+
+    def __init__(
+        self, module: Module, function: runtime.Function, output_dtype: Any, output_shape: Any
+    ) -> None:
+        self._module = module
+        self._function = function
+        self.__name__ = function.name
+        with originating_in(function.name):
+            _require_dtypes(function.outputs, output_dtype)
+            self._shapes = _shapes(function.outputs, output_shape)
+        self._input_dtypes = [tf.as_dtype(parameter.dtype) for parameter in function.inputs]
+        self._output_dtypes = [tf.as_dtype(parameter.dtype) for parameter in function.outputs]
+        self._operator = (
+            OPERATORS.tensorsmith_call_cuda if module._is_for_cuda else OPERATORS.tensorsmith_call
+        )
+
+    def __repr__(self) -> str:
+        return f"<TensorFlow operator {self._function._signature}>"
+
+    @property
+    def apply(self) -> Function:
+        """Another way to call it, as in TVM."""
+        return self
+
+    def __call__(self, *inputs: Any) -> Any:
+        try:
+            outputs = self._call(inputs)
+        except Error as error:
+            error.origin = self._function.name
+            raise as_op_error(error) from None
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def _call(self, inputs: Sequence[Any]) -> Any:
+        module, parameters = self._module, self._function.inputs
+        if len(inputs) != len(parameters):
+            inputs = self._function._with_defaults(inputs)
+        if len(inputs) != len(parameters):
+            names = ", ".join(parameter.name for parameter in parameters)
+            raise ArgumentTypeError(f"takes {len(parameters)} inputs ({names}), got {len(inputs)}")
+        tensors, scalars, letters = [], [], ""
+        for item, parameter, dtype in zip(inputs, parameters, self._input_dtypes, strict=True):
+            if parameter.shape is None:
+                scalars.append(_scalar(item, parameter))
+                letters += "s"
+            elif item is None and parameter.optional:
+                letters += "d"
+            else:
+                is_tensor = isinstance(item, tf.Tensor)
+                tensors.append(item if is_tensor else tf.convert_to_tensor(item, dtype_hint=dtype))
+                letters += "t"
+        is_eager = tf.executing_eagerly()
+        contents = module._eager_contents if is_eager else None
+        known = None if is_eager else self._static_shapes(inputs, tensors)
+        outputs = self._operator(
+            module._contents() if contents is None else contents,
+            tensors,
+            scalars,
+            [_shape_tensor(shape) for shape in self._shapes],
+            self._output_dtypes,
+            module._digest,
+            self._function.name,
+            letters,
+            module._threads or 0,
+        )
+        for output, shape in zip(outputs, known, strict=True) if known else ():
+            output.set_shape(shape)
+        return outputs
+
+    def _static_shapes(self, inputs: Sequence[Any], tensors: Sequence[Any]) -> list[list[Any]]:
+        """What is known of the outputs while a graph is built. Wrong inputs fail here already."""
+        function, remaining = self._function, iter(tensors)
+        traced, is_exact = [], True
+        for item, parameter in zip(inputs, function.inputs, strict=True):
+            if parameter.shape is None:
+                item = tf.get_static_value(item) if tf.is_tensor(item) else item
+                item = item.item() if isinstance(item, np.generic | np.ndarray) else item
+                is_exact &= item is not None
+            elif item is not None:
+                tensor = next(remaining)
+                has_rank = tensor.shape.rank is not None
+                sizes = tensor.shape.as_list() if has_rank else [None] * len(parameter.shape)
+                require_fit(parameter, item := Traced(tensor.dtype.base_dtype.name, sizes))
+                is_exact &= None not in sizes
+            traced.append(item)
+        if is_exact and not self._shapes:
+            return exact_shapes(function, traced)
+        derived = derived_shapes(function, traced)
+        # A size that is impossible is reported when the graph runs.
+        known = [[None if n is None or n < 0 else n for n in shape] for shape in derived]
+        for shape, given in zip(known, self._shapes, strict=False):
+            if isinstance(given, list):
+                shape[:] = [a if tf.is_tensor(b) else b for a, b in zip(shape, given, strict=True)]
+            elif isinstance(given, np.ndarray):
+                shape[:] = given.tolist()
+        return known
+
+
+def _scalar(item: Any, parameter: Parameter) -> Any:
+    """`item` in 64 bits. The library checks its kind and its range."""
+    if not tf.is_tensor(item):
+        [value] = Arguments.typed([item], [parameter], [False]).values
+        is_real = value.tag == abi.TAG_FLOAT
+        return np.float64(value.payload.real) if is_real else np.int64(value.payload.integer)
+    if not (item.dtype.is_floating or item.dtype.is_integer or item.dtype.is_bool):
+        raise ArgumentTypeError(
+            f"input {parameter.name!r} has dtype {item.dtype.name}, expected {parameter.dtype}"
+        )
+    return tf.cast(item, tf.float64 if item.dtype.is_floating else tf.int64)
+
+
+def _for_each(outputs: Sequence[Parameter], given: Any, key: str) -> Sequence[Any]:
+    if not isinstance(given, list | tuple) or len(given) != len(outputs):
+        names = ", ".join(output.name for output in outputs)
+        raise ArgumentError(f"{key} must be a list with an item for each output ({names})")
+    return given
+
+
+def _require_dtypes(outputs: Sequence[Parameter], given: Any) -> None:
+    dtypes = given if isinstance(given, list | tuple) else [given] * len(outputs)
+    for output, dtype in zip(outputs, _for_each(outputs, dtypes, "output_dtype"), strict=True):
+        try:
+            name = output.dtype if dtype is None else tf.as_dtype(dtype).name
+        except TypeError:
+            raise ArgumentTypeError(f"output_dtype is {dtype!r}, which is no dtype") from None
+        if name != output.dtype:
+            raise ArgumentTypeError(
+                f"output_dtype is {name}, but output {output.name!r} is {output.dtype}"
+            )
+
+
+def _shapes(outputs: Sequence[Parameter], given: Any) -> list[Any]:
+    if given is None:
+        return []
+    shapes = _for_each(outputs, given if outputs[1:] else [given], "output_shape")
+    return [_shape(output, shape) for output, shape in zip(outputs, shapes, strict=True)]
+
+
+def _shape(output: Parameter, given: Any) -> Any:
+    """A tensor, an array, or a list that has tensors in it."""
+    if _is_integer_tensor(given):
+        return given
+    sizes = list(given) if isinstance(given, list | tuple | np.ndarray | tf.TensorShape) else [None]
+    for size in sizes:
+        if _is_integer_tensor(size) and not size.shape.rank:
+            continue
+        if not isinstance(size, int | np.integer):
+            raise ArgumentTypeError(
+                f"output_shape is {given!r}",
+                hint="give a list of integers and scalar integer tensors, or an integer tensor",
+            )
+        if not 0 <= size < 2**63:
+            raise ShapeError(f"output_shape has the impossible size {size}")
+    if len(sizes) != len(output.shape or ()):
+        raise ShapeError(f"output_shape has {len(sizes)} axes, but the output is {output}")
+    return sizes if any(map(tf.is_tensor, sizes)) else np.array(sizes, np.int64)
+
+
+def _is_integer_tensor(item: Any) -> bool:
+    return bool(tf.is_tensor(item) and item.dtype.is_integer)
+
+
+def _shape_tensor(shape: Any) -> Any:
+    if isinstance(shape, list):
+        return tf.stack([tf.cast(n, tf.int64) if tf.is_tensor(n) else np.int64(n) for n in shape])
+    is_ready = isinstance(shape, np.ndarray) or shape.dtype in (tf.int32, tf.int64)
+    return shape if is_ready else tf.cast(shape, tf.int64)

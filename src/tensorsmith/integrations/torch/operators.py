@@ -1,0 +1,194 @@
+"""Registers compiled functions with PyTorch's dispatcher."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import count
+from typing import Any
+
+import torch
+
+from tensorsmith.codegen.cache import content_key
+from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tensorsmith.files import StrPath
+from tensorsmith.integrations import libraries
+from tensorsmith.integrations.torch.calls import Caller
+from tensorsmith.runtime import module as runtime
+from tensorsmith.runtime.description import Parameter
+from tensorsmith.runtime.module import Function
+
+_NAMESPACE = torch.library.Library("tensorsmith", "FRAGMENT")
+_IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+# By their hashes, so that a file which is named twice gives one operator.
+_loaded: dict[str, runtime.Module] = {}
+
+
+def operator(
+    function: Function | runtime.Module | StrPath,
+    *,
+    backward: Function | runtime.Module | StrPath | None = None,
+    output_shape: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """`function` as an operator, which takes the inputs and gives a tensor or a tuple of them.
+
+    A module, or the path of a library, stands for its entry function. `backward` takes the same
+    inputs and then a gradient for each floating-point output, and gives a gradient for each
+    floating-point tensor among the inputs. Where the inputs do not determine the outputs' sizes,
+    `output_shape(*inputs)` does. The operator is named `name`, or as the function, and a hash.
+    """
+    if name is not None and not (isinstance(name, str) and _IDENTIFIER.fullmatch(name)):
+        raise ArgumentError(f"{name!r} cannot name an operator", hint="use an ASCII identifier")
+    if output_shape is not None and not callable(output_shape):
+        raise ArgumentTypeError("output_shape must be a function of the inputs")
+    derivative = None if backward is None else _as_function(backward)
+    return _define(_as_function(function), derivative, output_shape, name)
+
+
+class Module(torch.nn.Module):
+    """A compiled function as a module. It takes the arguments of `operator`."""
+
+    def __init__(
+        self,
+        function: Function | runtime.Module | StrPath,
+        *,
+        backward: Function | runtime.Module | StrPath | None = None,
+        output_shape: Callable[..., Any] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.operator = operator(function, backward=backward, output_shape=output_shape, name=name)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.operator(*inputs, **named)
+
+    def extra_repr(self) -> str:
+        return str(self.operator._schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle names the operator, as an exported program does."""
+        return {**super().__getstate__(), "operator": self.operator._opname}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not hasattr(torch.ops.tensorsmith, name := state["operator"]):
+            raise ArgumentError(
+                f"the module uses the operator {name}, which does not exist yet",
+                hint="call `operator` with its function first",
+            )
+        found = getattr(torch.ops.tensorsmith, name).default
+        super().__setstate__({**state, "operator": found})  # type: ignore[no-untyped-call]
+
+
+def _as_function(source: Function | runtime.Module | StrPath) -> Function:
+    if isinstance(source, Function):
+        return source
+    module = libraries.as_module(source)
+    if module is not source:
+        module = _loaded.setdefault(libraries.digest(module), module)
+    return module[module.entry_name]
+
+
+@cache
+def _define(
+    function: Function,
+    backward: Function | None,
+    output_shape: Callable[..., Any] | None,
+    stem: str | None,
+) -> Any:
+    if backward:
+        _require_derivative(function, backward)
+    name, caller = (
+        _fresh_name(stem or function.name, function, backward),
+        Caller(function, output_shape),
+    )
+    has_one = len(function.outputs) == 1
+
+    def run(*inputs: Any) -> Any:
+        return caller(*inputs)[0] if has_one else caller(*inputs)
+
+    def trace(*inputs: Any) -> Any:
+        return caller.fake(*inputs)[0] if has_one else caller.fake(*inputs)
+
+    _NAMESPACE.define(name + _schema(function), tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
+    _NAMESPACE.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    result = getattr(torch.ops.tensorsmith, name).default
+    torch.library.register_fake(result, trace, lib=_NAMESPACE)
+    _register_autograd(result, function, backward)
+    return result
+
+
+def _fresh_name(stem: str, function: Function, backward: Function | None) -> str:
+    """The same in every process, for saved programs, and new for new code, for PyTorch's caches."""
+    parts = (part for f in (function, backward) if f for part in (libraries.digest(f), f.name))
+    first = f"{stem}_{content_key(*parts)[:12]}"
+    names = (f"{first}_{number}" if number else first for number in count())
+    return next(name for name in names if not hasattr(torch.ops.tensorsmith, name))
+
+
+def _schema(function: Function) -> str:
+    inputs = function.inputs
+    names = [parameter.name for parameter in inputs]
+    if not all(_IDENTIFIER.fullmatch(n) and not keyword.iskeyword(n) for n in names):
+        names = [f"input{at}" for at in range(len(inputs))]
+    arguments = [
+        f"{_type(parameter)} {name}{'=None' * all(later.optional for later in inputs[at:])}"
+        for at, (parameter, name) in enumerate(zip(inputs, names, strict=True))
+    ]
+    return f"({', '.join(arguments)}) -> ({', '.join(['Tensor'] * len(function.outputs))})"
+
+
+def _type(parameter: Parameter) -> str:
+    if parameter.shape is not None:
+        return "Tensor?" if parameter.optional else "Tensor"
+    return (
+        "float" if "float" in parameter.dtype else "bool" if parameter.dtype == "bool" else "SymInt"
+    )
+
+
+def _differentiable(parameters: Sequence[Parameter]) -> list[int]:
+    return [at for at, p in enumerate(parameters) if p.shape is not None and "float" in p.dtype]
+
+
+def _require_derivative(function: Function, backward: Function) -> None:
+    def kinds(parameters: Sequence[Parameter]) -> list[tuple[str, int]]:
+        return [(p.dtype, -1 if p.shape is None else len(p.shape)) for p in parameters]
+
+    takes = [*function.inputs, *(function.outputs[at] for at in _differentiable(function.outputs))]
+    gives = [function.inputs[at] for at in _differentiable(function.inputs)]
+    if kinds(backward.inputs) != kinds(takes) or kinds(backward.outputs) != kinds(gives):
+        expected = " -> ".join(f"({', '.join(map(str, side))})" for side in (takes, gives))
+        raise ArgumentTypeError(
+            f"the backward function is {backward._signature}, expected the types of {expected}",
+            hint="it takes the inputs and the outputs' gradients, and gives the inputs' gradients",
+        )
+
+
+def _register_autograd(op: Any, function: Function, backward: Function | None) -> None:
+    sources, results = _differentiable(function.inputs), _differentiable(function.outputs)
+    derivative = backward and _define(backward, None, None, None)
+
+    def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        if derivative:
+            ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in inputs))
+            ctx.numbers = [None if torch.is_tensor(x) else x for x in inputs]
+
+    def differentiate(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        if not derivative:
+            raise UnsupportedError(
+                f"{function.name} has no backward function",
+                hint="pass `backward`, or call it under torch.no_grad()",
+            )
+        inputs = [
+            n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)
+        ]
+        found = derivative(*inputs, *(gradients[at] for at in results))
+        by_position = dict(zip(sources, found if sources[1:] else [found], strict=True))
+        return tuple(
+            by_position.get(at) if wanted else None
+            for at, wanted in enumerate(ctx.needs_input_grad)
+        )
+
+    torch.library.register_autograd(op, differentiate, setup_context=remember, lib=_NAMESPACE)
