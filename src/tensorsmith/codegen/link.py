@@ -31,7 +31,7 @@ def runtime_unit(device: str = "cpu") -> str:
     features = "#ifndef _GNU_SOURCE\n#define _GNU_SOURCE\n#endif\n"
     if device != "cpu":
         paths += [*(RUNTIME / "c/gpu").glob("*.c"), RUNTIME / f"c/gpu/drivers/{device}.c"]
-        features += "#define TS_GPU\n"
+        features += f"#define TS_DEVICE_TYPE TS_{device.upper()}\n"
     paths.sort(key=lambda path: (path.name == "windows.c", path.name))
     return "\n".join([features, *(path.read_text(encoding="utf-8") for path in paths)])
 

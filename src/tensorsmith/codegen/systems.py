@@ -35,8 +35,8 @@ _ISO_C = """calloc free getenv malloc memchr memcmp memcpy memmove memset qsort 
 strcmp strcpy strcspn strlen strncmp strrchr strspn strstr strtol strtoll"""
 _POSIX = """clock_gettime getpid posix_memalign pthread_create pthread_join pthread_sigmask
 sched_yield sigfillset snprintf vsnprintf"""
-_LINUX = f"""{_ISO_C} {_POSIX} __tls_get_addr close getauxval madvise open read
-sched_getaffinity syscall"""
+_LINUX = f"""{_ISO_C} {_POSIX} __cxa_atexit __cxa_finalize __tls_get_addr close getauxval madvise
+open read sched_getaffinity syscall"""
 _DL = "dlclose dlopen dlsym"
 _MATH = _both_precisions("fmod", *sorted({f.libm for f in INTRINSICS.values() if f.libm}))
 # The C compiler turns some calls into others.
@@ -47,8 +47,9 @@ pthread_cond_broadcast pthread_cond_wait pthread_mutex_lock pthread_mutex_unlock
 sysctlbyname"""
 _KERNEL32 = """AcquireSRWLockExclusive CloseHandle CreateThread FreeLibrary FreeLibraryAndExitThread
 GetCurrentProcess GetLogicalProcessorInformation GetModuleHandleA GetModuleHandleExA GetProcAddress
-GetProcessAffinityMask QueryPerformanceCounter QueryPerformanceFrequency ReleaseSRWLockExclusive
-SleepConditionVariableSRW SwitchToThread WaitForSingleObject WakeAllConditionVariable"""
+GetProcessAffinityMask LoadLibraryA QueryPerformanceCounter QueryPerformanceFrequency
+ReleaseSRWLockExclusive SleepConditionVariableSRW SwitchToThread WaitForSingleObject
+WakeAllConditionVariable"""
 _UCRT = f"{_ISO_C} {_MATH} __stdio_common_vsprintf _aligned_free _aligned_malloc ldexp"
 
 _MUSL_HEADERS = ("{arch}-linux-musl", "generic-musl")

@@ -15,7 +15,7 @@ from tensorsmith.errors import ToolchainError
 from tensorsmith.target import PROCESSORS, Target
 
 RUNTIME = Path(__file__).parents[1] / "runtime"
-INCLUDES = (RUNTIME / "c", RUNTIME / "include")
+INCLUDES = (RUNTIME / "c", RUNTIME / "c/gpu", RUNTIME / "include")
 # Settings of the user's that would change what clang or lld does.
 _IGNORED_VARIABLES = (
     *("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH", "LIB", "LINK", "SDKROOT", "ZIG_LIBC"),

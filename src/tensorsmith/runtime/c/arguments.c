@@ -27,10 +27,10 @@ static int32_t check_tensor(TSError* error, const TSParameter* parameter, const 
     return ts_raise(error, "TypeError", "%s '%s' has dtype %s, expected %s", role(parameter),
                     parameter->name, ts_dtype_text(dtype).text, ts_dtype_text(wanted).text);
   }
-  if (tensor->device.type != TS_CPU) {
-    return ts_raise(error, "ValueError",
-                    "%s '%s' is on a device of DLPack type %d, expected the CPU", role(parameter),
-                    parameter->name, tensor->device.type);
+  if (tensor->device.type != TS_CPU && !(TS_GPU && tensor->device.type == TS_GPU)) {
+    return ts_raise(error, "ValueError", "%s '%s' is on %s, expected the CPU%s%s", role(parameter),
+                    parameter->name, ts_device_text(tensor->device).text, TS_GPU ? " or " : "",
+                    TS_GPU ? ts_device_text((TSDevice){TS_GPU, 0}).text : "");
   }
   if (tensor->ndim > 0 && !tensor->shape) {
     return ts_raise(error, "ValueError", "%s '%s' has no shape", role(parameter), parameter->name);
@@ -43,8 +43,15 @@ static int32_t check_tensor(TSError* error, const TSParameter* parameter, const 
   return wrong_shape(error, parameter, tensor, parameter->shape_text);
 }
 
+const TSTensor* ts_tensor_in(const TSValue* value) {
+  if (value->tag == TS_TAG_TENSOR) return value->as.pointer;
+  bool is_object = value->tag == TAG_TENSOR_OBJECT && value->as.pointer;
+  return is_object ? (const void*)((char*)value->as.pointer + OBJECT_HEADER) : NULL;
+}
+
 const TSTensor* ts_bind_tensor(TSError* error, const TSParameter* parameter, const TSValue* value) {
-  if ((value->tag != TS_TAG_TENSOR && value->tag != TAG_TENSOR_OBJECT) || !value->as.pointer) {
+  const TSTensor* tensor = ts_tensor_in(value);
+  if (!tensor) {
     ts_raise(error, "TypeError", "%s '%s' must be a tensor of %s with shape %s", role(parameter),
              parameter->name, ts_dtype_text(parameter->dtype).text, parameter->shape_text);
     return NULL;
@@ -53,8 +60,6 @@ const TSTensor* ts_bind_tensor(TSError* error, const TSParameter* parameter, con
     ts_raise(error, "ValueError", "output '%s' is read-only", parameter->name);
     return NULL;
   }
-  const TSTensor* tensor =
-      (const void*)((char*)value->as.pointer + (value->tag == TS_TAG_TENSOR ? 0 : OBJECT_HEADER));
   return check_tensor(error, parameter, tensor) ? NULL : tensor;
 }
 
@@ -167,7 +172,9 @@ int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64
   const TSAllocator* allocator = frame->allocator;
   argument->data =
       allocator->allocate(allocator->user, output, parameter->dtype, parameter->ndim, shape);
-  if (argument->data || !bytes) return 0;
+  if (argument->data || !bytes) {
+    return TS_GPU ? ts_bind_device_output(context, frame, index, bytes) : 0;
+  }
   return ts_raise(&context->error, "MemoryError", "cannot allocate output '%s' with shape %s",
                   parameter->name, ts_shape_text(parameter->ndim, shape).text);
 }

@@ -35,6 +35,9 @@ void ts_device_pop(TSContext* context);
 int32_t ts_device_reserve(TSContext* context, int64_t slot, int64_t bytes, int64_t kept,
                           TSMemory* memory);
 
+/* The stream, for code that calls the driver itself. With CUDA, its context is current. */
+void* ts_device_stream(TSContext* context);
+
 /* `from` may change as soon as this returns. */
 int32_t ts_upload(TSContext* context, TSMemory to, const void* from, int64_t bytes);
 /* Waits for all work so far, and fails if a check in a kernel did. */

@@ -64,6 +64,18 @@ TSText ts_dtype_text(TSDataType dtype) {
   return name;
 }
 
+TSText ts_device_text(TSDevice device) {
+  const char* name = device.type == TS_CPU      ? "cpu"
+                     : device.type == TS_CUDA   ? "cuda"
+                     : device.type == TS_OPENCL ? "opencl"
+                     : device.type == TS_METAL  ? "metal"
+                                                : NULL;
+  TSText out;
+  if (name) snprintf(out.text, sizeof out.text, "%s(%d)", name, device.index);
+  if (!name) snprintf(out.text, sizeof out.text, "a device of DLPack type %d", device.type);
+  return out;
+}
+
 TSText ts_shape_text(int32_t ndim, const int64_t* shape) {
   TSText out = {"("};
   size_t used = 1;

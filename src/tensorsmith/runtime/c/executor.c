@@ -66,6 +66,8 @@ static int32_t transfer(const Request* request, const TSPort* port, bool inward)
   parameter.is_output = !inward;
   const TSTensor* tensor = ts_bind_tensor(request->error, &parameter, &request->arguments[1]);
   if (!tensor) return -1;
+  const TSTensor* own = &port->entry->tensor;
+  if (TS_GPU) return ts_device_table.copy(inward ? tensor : own, inward ? own : tensor, NULL);
   return ts_copy_tensor(request->error, &parameter, tensor, port->entry->tensor.data);
 }
 
@@ -97,6 +99,15 @@ static int32_t count_ports(const Request* request) {
   return 0;
 }
 
+static int32_t fill_entry(const TSEntry* entry, const void* data) {
+  TSTensor source = entry->tensor;
+  source.data = (void*)data;
+  source.device = (TSDevice){TS_CPU, 0};
+  if (TS_GPU) return ts_device_table.copy(&source, &entry->tensor, NULL);
+  memcpy(entry->tensor.data, data, (size_t)entry->bytes);
+  return 0;
+}
+
 static int32_t fill_placeholders(const Request* request) {
   const TSValue* argument = request->arguments;
   if (argument->tag != TS_TAG_BYTES || !argument->as.pointer) {
@@ -117,7 +128,7 @@ static int32_t fill_placeholders(const Request* request) {
   }
   while (ts_next_record(&params, &record)) {
     TSPort* port = port_named(request, record.name);
-    memcpy(port->entry->tensor.data, record.data.data, record.data.size);
+    TS_TRY(fill_entry(port->entry, record.data.data));
     port->is_filled = port->parameter.is_optional = true;
   }
   return 0;
@@ -128,18 +139,23 @@ static void mark_outputs(TSExecutor* executor, bool is_filled) {
   for (int32_t i = 0; i < executor->output_count; ++i) outputs[i].is_filled = is_filled;
 }
 
+static int32_t run_steps(const TSExecutor* executor, TSError* error) {
+  for (const TSStep* step = executor->steps; step < executor->steps + executor->step_count;
+       ++step) {
+    if (ts_call(executor->instance, step->function, step->arguments, step->count, NULL)) {
+      return ts_add_origin(error, "node", step->name);
+    }
+  }
+  return 0;
+}
+
 static int32_t run_graph(const Request* request) {
   TSExecutor* executor = request->executor;
   for (int32_t i = 0; i < executor->input_count; ++i) {
     TS_TRY(require_filled(&executor->ports[i], request->error));
   }
   mark_outputs(executor, false);
-  for (const TSStep* step = executor->steps; step < executor->steps + executor->step_count;
-       ++step) {
-    if (ts_call(executor->instance, step->function, step->arguments, step->count, NULL)) {
-      return ts_add_origin(request->error, "node", step->name);
-    }
-  }
+  TS_TRY(TS_GPU ? ts_run_graph_on_device(executor) : run_steps(executor, request->error));
   mark_outputs(executor, true);
   return 0;
 }

@@ -29,12 +29,14 @@ typedef struct TSOwned TSOwned;
 
 struct TSExecutor {
   TSInstance* instance;
+  TSDevice device;
   TSJson* document; /* holds the names */
   TSOwned* owned;   /* everything else */
+  TSBlock* storages; /* on a GPU, the executor must release each */
   const char* layout;
   TSStep* steps;
   TSPort* ports; /* the inputs, then the outputs */
-  int32_t step_count, input_count, output_count;
+  int32_t storage_count, step_count, input_count, output_count;
   char* info; /* the latest answer of get_input_info or get_output_info */
 };
 

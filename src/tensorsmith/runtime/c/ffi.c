@@ -14,11 +14,11 @@
 #endif
 
 /* Looked up at each use: the host may have loaded tvm-ffi after this library, or privately. */
-static void* host_function(const char* name) { return ts_host_symbol(TVM_FFI_LIBRARY, name); }
+void* ts_tvm_function(const char* name) { return ts_host_symbol(TVM_FFI_LIBRARY, name); }
 
 static int32_t raise_in_host(void) {
   typedef void (*Raise)(const char* kind, const char* message);
-  Raise raise = (Raise)host_function("TVMFFIErrorSetRaisedFromCStr");
+  Raise raise = (Raise)ts_tvm_function("TVMFFIErrorSetRaisedFromCStr");
   const TSError* error = ts_thread_error();
   if (raise) raise(strcmp(error->kind, "ShapeError") ? error->kind : "ValueError", error->message);
   return -1;
@@ -26,7 +26,9 @@ static int32_t raise_in_host(void) {
 
 int32_t ts_ffi_call(int32_t function, const TSValue* arguments, int32_t count) {
   TSInstance* instance = ts_default_instance();
-  return instance && !ts_call(instance, function, arguments, count, NULL) ? 0 : raise_in_host();
+  bool failed = !instance || (TS_GPU ? ts_call_from_tvm(instance, function, arguments, count)
+                                     : ts_call(instance, function, arguments, count, NULL));
+  return failed ? raise_in_host() : 0;
 }
 
 typedef struct ObjectHeader {
@@ -69,7 +71,7 @@ int32_t ts_ffi_string(const char* text, TSValue* result) {
   typedef int (*Construct)(const TSBytes* bytes, TSValue* result);
   TSBytes bytes = {text, strlen(text)};
   /* The host's copy can outlive this library; the object made below cannot. */
-  Construct construct = (Construct)host_function("TVMFFIStringFromByteArray");
+  Construct construct = (Construct)ts_tvm_function("TVMFFIStringFromByteArray");
   if (construct) return construct(&bytes, result);
   StringObject* string = malloc(sizeof *string);
   if (!string) {
@@ -82,12 +84,12 @@ int32_t ts_ffi_string(const char* text, TSValue* result) {
 }
 
 static void release_in_host(void* object) {
-  ((int (*)(void*))host_function("TVMFFIObjectDecRef"))(object);
+  ((int (*)(void*))ts_tvm_function("TVMFFIObjectDecRef"))(object);
 }
 
 static int32_t take_host_error(TSError* error) {
   ErrorObject* raised = NULL;
-  ((void (*)(ErrorObject**))host_function("TVMFFIErrorMoveFromRaised"))(&raised);
+  ((void (*)(ErrorObject**))ts_tvm_function("TVMFFIErrorMoveFromRaised"))(&raised);
   if (!raised) return -1;
   ts_raise(error, "", "%.*s", (int)raised->message.size, (const char*)raised->message.data);
   snprintf(error->kind, sizeof error->kind, "%.*s", (int)raised->kind.size,
@@ -107,7 +109,7 @@ typedef struct ManagedTensor {
 /* tvm-ffi has no flags, and its Python side crashes on a tensor that is not one of its objects. */
 static int32_t lend_to_host(const TSValue* value, TSValue* lent, TSError* error) {
   enum { TENSOR_OBJECT = 70 };
-  typedef int (*Adopt)(ManagedTensor* managed, int32_t alignment, int32_t dense, void** object);
+  typedef int (*Adopt)(ManagedTensor * managed, int32_t alignment, int32_t dense, void** object);
   *lent = *value;
   if (value->tag != TS_TAG_TENSOR) return 0;
   const TSTensor* tensor = value->as.pointer;
@@ -117,7 +119,8 @@ static int32_t lend_to_host(const TSValue* value, TSValue* lent, TSError* error)
   for (int32_t axis = 0; axis < tensor->ndim; ++axis) managed->shape[axis] = tensor->shape[axis];
   managed->tensor.shape = managed->shape;
   *lent = (TSValue){.tag = TENSOR_OBJECT};
-  if (!((Adopt)host_function("TVMFFITensorFromDLPack"))(managed, 0, 0, &lent->as.pointer)) return 0;
+  if (!((Adopt)ts_tvm_function("TVMFFITensorFromDLPack"))(managed, 0, 0, &lent->as.pointer))
+    return 0;
   free(managed);
   return take_host_error(error);
 }
@@ -133,7 +136,7 @@ int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments,
   (void)user;
   typedef int (*Find)(const TSBytes* name, void** function);
   typedef int (*Call)(void* function, TSValue* arguments, int32_t count, TSValue* result);
-  Find find_global = (Find)host_function("TVMFFIFunctionGetGlobal");
+  Find find_global = (Find)ts_tvm_function("TVMFFIFunctionGetGlobal");
   void* function = NULL;
   if (find_global && find_global(&(TSBytes){name, strlen(name)}, &function)) {
     return take_host_error(error);
@@ -144,7 +147,7 @@ int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments,
   int32_t done = 0, status = -1;
   while (done < count && !lend_to_host(&arguments[done], &lent[done], error)) ++done;
   if (done == count) {
-    int failed = ((Call)host_function("TVMFFIFunctionCall"))(function, lent, count, result);
+    int failed = ((Call)ts_tvm_function("TVMFFIFunctionCall"))(function, lent, count, result);
     status = failed ? take_host_error(error) : 0;
   }
   while (done--) discard_in_host(&lent[done]);

@@ -5,8 +5,9 @@
 
 #include "executor.h"
 
-enum { GRAPH_VERSION = 1 };
+enum { GRAPH_VERSION = 1, DEVICE_TYPE = TS_GPU ? TS_GPU : TS_CPU };
 
+#define DEVICE_WORDS (TS_GPU ? "the GPU that the library was compiled for" : "the CPU")
 #define MISMATCH(...) ts_raise(ts_thread_error(), "ValueError", "in the graph JSON, " __VA_ARGS__)
 
 struct TSOwned {
@@ -109,7 +110,7 @@ static int32_t read_entries(Builder* builder, const TSJson* attrs) {
   const TSJson *shape = shapes->first, *dtype = dtypes->first, *storage = storages->first;
   for (TSEntry* entry = builder->entries; shape; ++entry) {
     if (!is_below(storage, count)) return MISMATCH("a 'storage_id' should be below %d", count);
-    *entry = (TSEntry){.tensor.device = {TS_CPU, 0}, .storage = storage->integer};
+    *entry = (TSEntry){.tensor.device = builder->executor->device, .storage = storage->integer};
     TS_TRY(read_dtype(dtype, &entry->tensor.dtype));
     TS_TRY(read_shape(builder, shape, entry));
     shape = shape->next, dtype = dtype->next, storage = storage->next;
@@ -117,15 +118,23 @@ static int32_t read_entries(Builder* builder, const TSJson* attrs) {
   if (!ts_json_member(attrs, "device_index", TS_JSON_ARRAY)) return 0;
   TS_TRY(require_table(attrs, "device_index", &devices));
   for (const TSJson* device = devices->first; device; device = device->next) {
-    if (device->integer != TS_CPU) return MISMATCH("each 'device_index' should be 1, the CPU");
+    if (device->integer == DEVICE_TYPE) continue;
+    return MISMATCH("each 'device_index' should be %d, %s", DEVICE_TYPE, DEVICE_WORDS);
   }
   return 0;
+}
+
+static int32_t allocate_block(TSExecutor* executor, TSBlock* block) {
+  if (TS_GPU) return ts_device_table.allocate(executor->device.index, block->bytes, &block->memory);
+  return (block->memory = own(executor, (int64_t)block->bytes)) ? 0 : -1;
 }
 
 static int32_t allocate_storage(Builder* builder) {
   TSBlock* blocks;
   OWN(blocks, builder, builder->entry_count);
   memset(blocks, 0, (size_t)builder->entry_count * sizeof *blocks);
+  builder->executor->storages = blocks;
+  builder->executor->storage_count = builder->entry_count;
   TSEntry* end = builder->entries + builder->entry_count;
   for (TSEntry* entry = builder->entries; entry < end; ++entry) {
     size_t bytes = (uint64_t)entry->bytes < SIZE_MAX ? (size_t)entry->bytes : SIZE_MAX;
@@ -133,7 +142,7 @@ static int32_t allocate_storage(Builder* builder) {
   }
   for (TSEntry* entry = builder->entries; entry < end; ++entry) {
     TSBlock* block = &blocks[entry->storage];
-    if (!block->memory) TS_TRY(!(block->memory = own(builder->executor, (int64_t)block->bytes)));
+    if (!block->memory) TS_TRY(allocate_block(builder->executor, block));
     entry->tensor.data = block->memory;
   }
   return 0;
@@ -165,7 +174,7 @@ static int32_t flatten(Builder* builder, const TSEntry* entry, TSValue* value) {
   struct {
     TSTensor tensor;
     int64_t size;
-  }* flat;
+  } * flat;
   OWN(flat, builder, 1);
   flat->size = entry->bytes / (entry->tensor.dtype.bits / 8);
   flat->tensor = entry->tensor;
@@ -320,13 +329,14 @@ static int32_t build_graph(TSExecutor* executor, TSBytes text) {
 
 int32_t ts_create_executor(TSInstance* instance, const char* json, size_t size, TSDevice device,
                            TSExecutor** result) {
-  if (device.type != TS_CPU) {
-    return ts_raise(ts_thread_error(), "ValueError", "the device type is %d, expected 1, the CPU",
-                    device.type);
+  if (device.type != DEVICE_TYPE) {
+    return ts_raise(ts_thread_error(), "ValueError", "the device type is %d, expected %d, %s",
+                    device.type, DEVICE_TYPE, DEVICE_WORDS);
   }
   TSExecutor* executor = calloc(1, sizeof *executor);
   if (!executor) return ts_raise(ts_thread_error(), "MemoryError", "cannot allocate an executor");
   executor->instance = instance;
+  executor->device = (TSDevice){device.type, TS_GPU ? device.index : 0};
   if (build_graph(executor, (TSBytes){json, size})) {
     ts_destroy_executor(executor);
     return -1;
@@ -337,6 +347,9 @@ int32_t ts_create_executor(TSInstance* instance, const char* json, size_t size, 
 
 void ts_destroy_executor(TSExecutor* executor) {
   if (!executor) return;
+  for (int32_t i = 0; TS_GPU && i < executor->storage_count; ++i) {
+    ts_device_table.release(executor->device.index, executor->storages[i].memory);
+  }
   for (TSOwned *block = executor->owned, *next; block; block = next) {
     next = block->next;
     ts_free_aligned(block);

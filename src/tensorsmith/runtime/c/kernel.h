@@ -63,6 +63,7 @@ typedef struct TSFrame {
   int64_t* output_sizes; /* set when only the shapes are wanted */
   const void* weights;
   TSMemory device_weights; /* in a GPU library, their copy */
+  const struct TSRequest* request;
 } TSFrame;
 
 /* Checks the caller's tensor for `parameter` against `shape`, or has one allocated. */

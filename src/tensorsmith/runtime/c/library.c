@@ -46,6 +46,7 @@ static int32_t create(const TSOptions* given, TSInstance** result) {
   instance->threads = threads ? (int32_t)threads : ts_usable_cores();
   instance->host = options.host;
   instance->host_user = options.host_user;
+  if (TS_GPU) ts_init_signal(&instance->lock);
   *result = instance;
   return 0;
 }
@@ -53,6 +54,7 @@ static int32_t create(const TSOptions* given, TSInstance** result) {
 static void destroy(TSInstance* instance) {
   if (!instance) return;
   ts_stop_pool(instance);
+  if (TS_GPU) ts_leave_gpus(instance);
   ts_free_weights(instance);
   ts_free_workspaces(instance);
   free(instance);
@@ -70,12 +72,13 @@ int32_t ts_find(const char* name) {
                   name, names.text);
 }
 
-static int32_t run(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
+int32_t ts_run(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count) {
   TS_TRY(ts_find_weights(context->workspace->instance, &frame->weights, &context->error));
   frame->arguments = ts_push(context, frame->function->count * (int64_t)sizeof(TSArgument));
   if (!frame->arguments) return -1;
   TS_TRY(ts_bind_arguments(context, frame, values, count));
   if (frame->output_sizes) return frame->function->entry(context, frame);
+  if (TS_GPU) return ts_run_on_device(context, frame);
   TS_TRY(ts_stage_arguments(context, frame));
   TS_TRY(frame->function->entry(context, frame));
   ts_unstage_outputs(frame);
@@ -93,7 +96,7 @@ static int32_t enter(TSInstance* instance, TSFrame frame, const TSValue* values,
   if (!instance) return ts_raise(ts_thread_error(), "ValueError", "the instance is null");
   TSWorkspace* workspace = ts_borrow_workspace(instance);
   if (!workspace) return ts_raise(ts_thread_error(), "MemoryError", "cannot allocate a workspace");
-  int32_t status = run(&workspace->contexts[0], &frame, values, count);
+  int32_t status = ts_run(&workspace->contexts[0], &frame, values, count);
   if (status) *ts_thread_error() = workspace->contexts[0].error;
   ts_return_workspace(workspace);
   return status;
@@ -102,6 +105,13 @@ static int32_t enter(TSInstance* instance, TSFrame frame, const TSValue* values,
 int32_t ts_call(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                 const TSAllocator* allocator) {
   TSFrame frame = {.function = function_at(function), .allocator = allocator};
+  return enter(instance, frame, arguments, count);
+}
+
+int32_t ts_request(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
+                   const TSRequest* request) {
+  TSFrame frame = {.function = function_at(function), .request = request};
+  frame.allocator = request->options.allocator;
   return enter(instance, frame, arguments, count);
 }
 
@@ -121,6 +131,8 @@ static int32_t output_shapes(TSInstance* instance, int32_t function, const TSVal
 
 static int32_t time_calls(TSInstance* instance, int32_t function, const TSValue* arguments,
                           int32_t count, int64_t number, double* seconds) {
+  TSRequest request = {.repeats = number, .seconds = seconds};
+  if (TS_GPU) return ts_request(instance, function, arguments, count, &request);
   int64_t start = ts_now();
   for (int64_t i = 0; i < number; ++i) TS_TRY(ts_call(instance, function, arguments, count, NULL));
   *seconds = 1e-9 * (double)(ts_now() - start);
@@ -163,6 +175,7 @@ TSInstance* ts_default_instance(void) {
 __attribute__((destructor)) static void unload(void) {
   TSInstance* instance = atomic_exchange(&default_instance, NULL);
   if (instance && ts_workspaces_idle(instance)) destroy(instance);
+  if (TS_GPU) ts_stop_driver();
 }
 
 TS_EXPORT const TSLibrary* tensorsmith_library(void) {
@@ -187,6 +200,7 @@ TS_EXPORT const TSLibrary* tensorsmith_library(void) {
       .executor_parameter = ts_executor_parameter,
       .executor_call = ts_executor_call,
       .extension = extension,
+      .devices = TS_GPU ? &ts_device_table : NULL,
   };
   return &library;
 }

@@ -30,6 +30,10 @@ void ts_free_aligned(void* memory);
 /* A function of the program, or of its shared library `library` if that is loaded; else null. */
 void* ts_host_symbol(const char* library, const char* name);
 
+/* Only in a library for a GPU. The first gives null if `file` cannot be loaded. */
+void* ts_load_library(const char* file);
+void* ts_library_symbol(void* library, const char* name);
+
 /* The cores that this process may use. Two threads of one core count once. */
 int32_t ts_count_cores(void);
 

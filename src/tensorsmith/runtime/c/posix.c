@@ -68,6 +68,14 @@ void* ts_host_symbol(const char* library, const char* name) {
   return function;
 }
 
+#if defined(TS_DEVICE_TYPE)
+void* ts_load_library(const char* file) {
+  return TS_MISSING(dlopen) ? NULL : dlopen(file, RTLD_LAZY | RTLD_LOCAL);
+}
+
+void* ts_library_symbol(void* library, const char* name) { return dlsym(library, name); }
+#endif
+
 static void* run_thread(void* argument) {
   TSThread* thread = argument;
   thread->run(thread->argument);

@@ -10,7 +10,16 @@
 
 #define TS_MAX_THREADS 1024
 
+/* In a library for a GPU this is its type of device, and the files of gpu/ are compiled too. */
+#if defined(TS_DEVICE_TYPE)
+#define TS_GPU ((int32_t)TS_DEVICE_TYPE)
+#else
+#define TS_GPU 0
+#endif
+
+typedef struct TSLane TSLane;
 typedef struct TSPool TSPool;
+typedef struct TSResidence TSResidence;
 typedef struct TSWeights TSWeights;
 typedef struct TSWorkspace TSWorkspace;
 
@@ -22,6 +31,9 @@ struct TSInstance {
   _Atomic(TSWorkspace*) workspaces;
   _Atomic(TSWeights*) weights;
   _Atomic(TSWeights*) retired_weights;
+  TSSignal lock; /* guards the residences */
+  TSResidence* residences;
+  TSDeviceCode* code; /* if it has replaced the library's */
 };
 
 typedef struct TSBlock {
@@ -49,9 +61,18 @@ struct TSWorkspace {
   TSWorkspace* next;
   atomic_bool borrowed;
   bool in_parallel;
-  TSPool* pool; /* looked up once a call */
+  TSPool* pool;  /* looked up once a call */
+  TSLane* lanes; /* one for each GPU */
+  TSLane* lane;  /* the one in use */
   TSContext contexts[];
 };
+
+/* What a call on a GPU is asked beyond its arguments. With `seconds`, it is repeated and timed. */
+typedef struct TSRequest {
+  TSCallOptions options;
+  int64_t repeats;
+  double* seconds;
+} TSRequest;
 
 /* error.c */
 TSError* ts_thread_error(void);
@@ -65,6 +86,7 @@ typedef struct TSText {
   char text[256];
 } TSText;
 TSText ts_dtype_text(TSDataType dtype);
+TSText ts_device_text(TSDevice device);
 TSText ts_shape_text(int32_t ndim, const int64_t* shape);
 TSText ts_bytes_text(TSBytes bytes);
 void ts_list(TSText* list, const char* item); /* appends, with a comma */
@@ -84,10 +106,20 @@ int32_t ts_check_processor(TSError* error);
 
 /* arguments.c */
 int64_t ts_dense_bytes(TSDataType dtype, int32_t ndim, const int64_t* shape); /* -1: impossible */
+const TSTensor* ts_tensor_in(const TSValue* value); /* null if it holds none */
 const TSTensor* ts_bind_tensor(TSError* error, const TSParameter* parameter, const TSValue* value);
 int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count);
 
 /* staging.c */
+typedef struct TSSpan {
+  int64_t begin, end;
+} TSSpan;
+/* From the lowest to past the highest byte of a tensor that has elements, counted from its first.
+ */
+TSSpan ts_reach(const TSTensor* tensor);
+bool ts_is_dense(const TSTensor* tensor);
+int32_t ts_check_memory(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
+                        bool dense);
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame);
 void ts_unstage_outputs(const TSFrame* frame);
 /* Copies an input to `dense`, or `dense` to an output. */
@@ -97,6 +129,8 @@ int32_t ts_copy_tensor(TSError* error, const TSParameter* parameter, const TSTen
 /* weights.c */
 int32_t ts_load_params(TSInstance* instance, const void* data, size_t size);
 int32_t ts_find_weights(const TSInstance* instance, const void** weights, TSError* error);
+/* Tells apart all that `ts_find_weights` has given. */
+uint64_t ts_weights_serial(const void* weights);
 void ts_free_weights(TSInstance* instance);
 
 /* graph.c */
@@ -111,6 +145,7 @@ int32_t ts_executor_call(TSExecutor* executor, const char* name, const TSValue* 
                          int32_t count, TSValue* result);
 
 /* ffi.c */
+void* ts_tvm_function(const char* name); /* null if the host has no tvm-ffi */
 int32_t ts_call_tvm_host(void* user, const char* name, const TSValue* arguments, int32_t count,
                          TSValue* result, TSError* error);
 
@@ -128,6 +163,19 @@ extern TSTorchExtension ts_torch_extension;
 int32_t ts_find(const char* name);
 int32_t ts_call(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                 const TSAllocator* allocator);
+int32_t ts_request(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
+                   const TSRequest* request);
+int32_t ts_run(TSContext* context, TSFrame* frame, const TSValue* values, int32_t count);
 TSInstance* ts_default_instance(void);
+
+/* gpu/, for use where TS_GPU is set */
+extern const TSDevices ts_device_table;
+int32_t ts_run_on_device(TSContext* context, TSFrame* frame);
+int32_t ts_bind_device_output(TSContext* context, TSFrame* frame, int32_t index, int64_t bytes);
+int32_t ts_run_graph_on_device(const TSExecutor* executor);
+int32_t ts_call_from_tvm(TSInstance* instance, int32_t function, const TSValue* arguments,
+                         int32_t count);
+void ts_leave_gpus(TSInstance* instance);
+void ts_stop_driver(void);
 
 #endif

@@ -15,7 +15,7 @@ static int64_t dense_bytes(const TSTensor* tensor) {
   return bytes;
 }
 
-static bool is_dense(const TSTensor* tensor) {
+bool ts_is_dense(const TSTensor* tensor) {
   int64_t expected = 1;
   for (int32_t axis = tensor->ndim - 1; tensor->strides && axis >= 0; --axis) {
     if (tensor->shape[axis] != 1 && tensor->strides[axis] != expected) return false;
@@ -41,6 +41,16 @@ static bool may_repeat_elements(const TSTensor* tensor) {
   return false;
 }
 
+TSSpan ts_reach(const TSTensor* tensor) {
+  if (!tensor->strides) return (TSSpan){0, dense_bytes(tensor)};
+  TSSpan reach = {0, element_bytes(tensor)};
+  for (int32_t axis = 0; axis < tensor->ndim; ++axis) {
+    int64_t bytes = tensor->strides[axis] * (tensor->shape[axis] - 1) * element_bytes(tensor);
+    *(bytes < 0 ? &reach.begin : &reach.end) += bytes;
+  }
+  return reach;
+}
+
 typedef struct Span {
   uintptr_t begin, end;
 } Span;
@@ -49,13 +59,8 @@ typedef struct Span {
 static Span span_of(const TSTensor* tensor) {
   if (!tensor || !dense_bytes(tensor)) return (Span){0, 0};
   uintptr_t first = (uintptr_t)first_element(tensor);
-  if (!tensor->strides) return (Span){first, first + (uintptr_t)dense_bytes(tensor)};
-  Span span = {first, first + (uintptr_t)element_bytes(tensor)};
-  for (int32_t axis = 0; axis < tensor->ndim; ++axis) {
-    int64_t bytes = tensor->strides[axis] * (tensor->shape[axis] - 1) * element_bytes(tensor);
-    *(bytes < 0 ? &span.begin : &span.end) += (uintptr_t)bytes;
-  }
-  return span;
+  TSSpan reach = ts_reach(tensor);
+  return (Span){first + (uintptr_t)reach.begin, first + (uintptr_t)reach.end};
 }
 
 /* Copies the axes from `axis` on, in either direction. Returns the end of the dense side. */
@@ -75,8 +80,8 @@ static char* copy(const TSTensor* tensor, int32_t axis, char* strided, char* den
   return dense + bytes;
 }
 
-static int32_t check_memory(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
-                            bool dense) {
+int32_t ts_check_memory(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
+                        bool dense) {
   if (!tensor->data) return ts_raise(error, "ValueError", "'%s' has no data", parameter->name);
   if (dense || !parameter->is_output || !may_repeat_elements(tensor)) return 0;
   return ts_raise(error, "ValueError", "output '%s' is a view whose elements share memory",
@@ -86,7 +91,7 @@ static int32_t check_memory(TSError* error, const TSParameter* parameter, const 
 int32_t ts_copy_tensor(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
                        void* dense) {
   if (!dense_bytes(tensor)) return 0;
-  TS_TRY(check_memory(error, parameter, tensor, is_dense(tensor)));
+  TS_TRY(ts_check_memory(error, parameter, tensor, ts_is_dense(tensor)));
   copy(tensor, 0, first_element(tensor), dense, !parameter->is_output);
   return 0;
 }
@@ -107,8 +112,8 @@ int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
     if (!tensor) continue;
     arguments[i].data = first_element(tensor);
     if (!dense_bytes(tensor)) continue;
-    bool dense = is_dense(tensor);
-    TS_TRY(check_memory(&context->error, &parameters[i], tensor, dense));
+    bool dense = ts_is_dense(tensor);
+    TS_TRY(ts_check_memory(&context->error, &parameters[i], tensor, dense));
     bool aligned = ((uintptr_t)arguments[i].data & (uintptr_t)(element_bytes(tensor) - 1)) == 0;
     if (!aligned || !dense) TS_TRY(stage(context, &arguments[i]));
   }

@@ -5,6 +5,7 @@
 
 struct TSWeights {
   TSWeights* next; /* among those retired */
+  uint64_t serial;
   _Alignas(TS_CACHE_LINE) char data[];
 };
 
@@ -18,6 +19,11 @@ int32_t ts_find_weights(const TSInstance* instance, const void** weights, TSErro
   }
   *weights = loaded->data;
   return 0;
+}
+
+uint64_t ts_weights_serial(const void* weights) {
+  if (ts_program.weights) return 0;
+  return ((const TSWeights*)((const char*)weights - offsetof(TSWeights, data)))->serial;
 }
 
 static void retire(TSInstance* instance, TSWeights* weights) {
@@ -62,6 +68,8 @@ int32_t ts_load_params(TSInstance* instance, const void* data, size_t size) {
   if (!weights) {
     return ts_raise(error, "MemoryError", "cannot allocate %zu bytes of weights", record.data.size);
   }
+  static _Atomic uint64_t loads;
+  weights->serial = ++loads;
   memcpy(weights->data, record.data.data, record.data.size);
   replace_weights(instance, weights);
   return 0;

@@ -29,6 +29,12 @@ void* ts_host_symbol(const char* library, const char* name) {
   return host ? (void*)GetProcAddress(host, name) : NULL;
 }
 
+void* ts_load_library(const char* file) { return LoadLibraryA(file); }
+
+void* ts_library_symbol(void* library, const char* name) {
+  return (void*)GetProcAddress(library, name);
+}
+
 int32_t ts_count_cores(void) {
   DWORD_PTR allowed, all;
   DWORD bytes = 0;

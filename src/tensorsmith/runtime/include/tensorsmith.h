@@ -169,7 +169,7 @@ typedef struct TSDevices {
   /* Copies between tensors of one dtype and shape. Each is on the host or on a device. */
   int32_t (*copy)(const TSTensor* from, const TSTensor* to, void* stream);
 
-  /* Waits for the work on `stream`, or if that is null for all work on the device. */
+  /* Waits for the work on `stream`. With CUDA and a null stream, that is all the device's work. */
   int32_t (*synchronize)(int32_t device, void* stream);
 
   /* As the library's `call`, which is this with null `options`. */

@@ -1,0 +1,179 @@
+/* A call on a GPU. Kernels want dense, aligned and disjoint tensors in their own context. Any other
+ * goes through a copy, as a tensor of the host does. */
+#include "executor.h"
+#include "gpu.h"
+
+typedef struct TSBinding {
+  TSPlace place; /* its tensor is null if the caller gave none */
+  bool is_staged;
+  TSTensor allocated; /* an output from the allocator, as bytes */
+  int64_t allocated_bytes;
+} TSBinding;
+
+static const TSRequest* request_of(const TSFrame* frame) {
+  static const TSRequest plain;
+  return frame->request ? frame->request : &plain;
+}
+
+/* Finds the tensors, and from them the GPU. */
+static TSGpu* locate_arguments(const TSFrame* frame, TSBinding* bindings, TSError* error) {
+  const TSCallOptions* options = &request_of(frame)->options;
+  const TSPlace* leader = NULL;
+  TSGpu* gpu = NULL;
+  for (int32_t i = 0; i < frame->function->count; ++i) {
+    const TSParameter* parameter = &frame->function->parameters[i];
+    const TSTensor* tensor = frame->arguments[i].tensor;
+    TSPlace* place = &bindings[i].place;
+    bindings[i] = (TSBinding){0};
+    if (!tensor) continue;
+    bool on_device = tensor->device.type != TS_CPU;
+    if (on_device && leader && leader->tensor->device.index != tensor->device.index) {
+      ts_raise(error, "ValueError", "'%s' is on %s and '%s' is on %s; a call uses one device",
+               leader->name, ts_device_text(leader->tensor->device).text, parameter->name,
+               ts_device_text(tensor->device).text);
+      return NULL;
+    }
+    if (ts_locate(tensor, parameter->name, parameter->is_output, place, error)) return NULL;
+    if (on_device) leader = place;
+    gpu = gpu ? gpu : place->gpu;
+  }
+  int32_t index = leader ? leader->tensor->device.index : options->device;
+  return ts_gpu_for_stream(index, gpu, options->stream, error);
+}
+
+/* An input that an output overlaps is read from a copy. */
+static int32_t separate(const TSFunction* function, TSBinding* bindings, TSError* error) {
+  for (int32_t i = 0; i < function->count; ++i) {
+    for (int32_t j = 0; function->parameters[i].is_output && j < function->count; ++j) {
+      if (i == j || !ts_places_overlap(&bindings[i].place, &bindings[j].place)) continue;
+      bindings[j].is_staged = true;
+      if (!function->parameters[j].is_output) continue;
+      return ts_raise(error, "ValueError", "outputs '%s' and '%s' overlap in memory",
+                      function->parameters[i].name, function->parameters[j].name);
+    }
+  }
+  return 0;
+}
+
+static int32_t bind_memory(TSLane* lane, int32_t index, TSArgument* argument) {
+  TSBinding* binding = &lane->bindings[index];
+  const TSPlace* place = &binding->place;
+  binding->is_staged |=
+      place->gpu != lane->queue.gpu || !place->is_dense || place->first % TS_DEVICE_ALIGNMENT;
+  argument->memory = ts_memory_of(place);
+  if (!binding->is_staged) return 0;
+  return ts_device_block(lane, &lane->staged, index, place->bytes, 0, &argument->memory);
+}
+
+static int32_t copy_staged(TSLane* lane, const TSPlace* place, TSMemory memory, bool inward) {
+  TSTensor tensor = *place->tensor;
+  tensor.data = memory.handle;
+  tensor.strides = NULL;
+  tensor.byte_offset = 0;
+  TSPlace staged = {.tensor = &tensor, .name = place->name, .gpu = lane->queue.gpu};
+  staged.root = lane; /* it overlaps nothing of the caller's */
+  staged.reach.end = staged.bytes = place->bytes;
+  staged.is_dense = true;
+  return ts_copy_places(&lane->queue, inward ? place : &staged, inward ? &staged : place);
+}
+
+/* The caller's outputs are copied in too, since a kernel may write only part of one. */
+static int32_t copy_in(TSLane* lane, TSFrame* frame) {
+  for (int32_t i = 0; i < frame->function->count; ++i) {
+    const TSBinding* binding = &lane->bindings[i];
+    TSArgument* argument = &frame->arguments[i];
+    if (argument->tensor) {
+      TS_TRY(bind_memory(lane, i, argument));
+      if (binding->is_staged) TS_TRY(copy_staged(lane, &binding->place, argument->memory, true));
+    } else if (argument->data) {
+      int64_t default_offset = (const char*)argument->data - (const char*)frame->weights;
+      argument->memory = ts_view(frame->device_weights, default_offset);
+    }
+  }
+  return 0;
+}
+
+static int32_t copy_out(TSContext* context, const TSFrame* frame) {
+  TSLane* lane = context->workspace->lane;
+  for (int32_t i = 0; i < frame->function->count; ++i) {
+    const TSBinding* binding = &lane->bindings[i];
+    if (!frame->function->parameters[i].is_output || !binding->is_staged) continue;
+    TS_TRY(ts_check_status(context));
+    TS_TRY(copy_staged(lane, &binding->place, frame->arguments[i].memory, false));
+  }
+  return 0;
+}
+
+int32_t ts_bind_device_output(TSContext* context, TSFrame* frame, int32_t index, int64_t bytes) {
+  TSLane* lane = context->workspace->lane;
+  TSBinding* binding = &lane->bindings[index];
+  TSArgument* argument = &frame->arguments[index];
+  TSDevice device = {TS_GPU, lane->queue.gpu->index};
+  if (!request_of(frame)->options.allocates_on_device) device = (TSDevice){TS_CPU, 0};
+  binding->allocated_bytes = bytes;
+  binding->allocated =
+      (TSTensor){argument->data, device, 1, {TS_UINT, 8, 1}, &binding->allocated_bytes, NULL, 0};
+  const char* name = frame->function->parameters[index].name;
+  TS_TRY(ts_locate(&binding->allocated, name, true, &binding->place, &context->error));
+  return bind_memory(lane, index, argument);
+}
+
+static int32_t time_entry(TSContext* context, TSFrame* frame) {
+  TSQueue* queue = &context->workspace->lane->queue;
+  const TSRequest* request = frame->request;
+  TS_TRY(ts_driver.start_clock(queue));
+  int64_t start = ts_now();
+  int32_t status = 0;
+  for (int64_t i = 0; !status && i < request->repeats; ++i) {
+    status = frame->function->entry(context, frame);
+  }
+  TS_TRY(ts_driver.stop_clock(queue, request->seconds) || status);
+  /* The device's clock sees nothing of a function that launches nothing. */
+  if (*request->seconds <= 0) *request->seconds = 1e-9 * (double)(ts_now() - start);
+  return 0;
+}
+
+static int32_t run_on_lane(TSContext* context, TSFrame* frame, TSBinding* bindings) {
+  TSLane* lane = context->workspace->lane;
+  lane->bindings = bindings;
+  lane->depth = 0;
+  TS_TRY(ts_prepare_lane(context, frame));
+  TS_TRY(copy_in(lane, frame));
+  TS_TRY((request_of(frame)->seconds ? time_entry : frame->function->entry)(context, frame));
+  return copy_out(context, frame);
+}
+
+int32_t ts_run_on_device(TSContext* context, TSFrame* frame) {
+  TSBinding* bindings = ts_push(context, frame->function->count * (int64_t)sizeof *bindings);
+  TSGpu* gpu = bindings ? locate_arguments(frame, bindings, &context->error) : NULL;
+  TS_TRY(!gpu || separate(frame->function, bindings, &context->error));
+  if (context->workspace->lane) return run_on_lane(context, frame, bindings);
+  TS_TRY(ts_open_lane(context, gpu, request_of(frame)->options.stream));
+  return ts_close_lane(context, run_on_lane(context, frame, bindings));
+}
+
+/* The steps share one lane, so the host waits at most once. */
+static int32_t run_device_steps(TSContext* context, const TSExecutor* executor) {
+  TSGpu* gpu = ts_find_gpu(executor->device.index, NULL, &context->error);
+  TS_TRY(!gpu || ts_open_lane(context, gpu, NULL));
+  int32_t status = 0;
+  for (int32_t i = 0; !status && i < executor->step_count; ++i) {
+    const TSStep* step = &executor->steps[i];
+    TSRequest request = {.options.device = gpu->index};
+    TSFrame frame = {.function = &ts_program.functions[step->function], .request = &request};
+    context->depth = 0;
+    if (ts_run(context, &frame, step->arguments, step->count)) {
+      status = ts_add_origin(&context->error, "node", step->name);
+    }
+  }
+  return ts_close_lane(context, status);
+}
+
+int32_t ts_run_graph_on_device(const TSExecutor* executor) {
+  TSWorkspace* workspace = ts_borrow_workspace(executor->instance);
+  if (!workspace) return ts_raise(ts_thread_error(), "MemoryError", "cannot allocate a workspace");
+  int32_t status = run_device_steps(workspace->contexts, executor);
+  if (status) *ts_thread_error() = workspace->contexts[0].error;
+  ts_return_workspace(workspace);
+  return status;
+}

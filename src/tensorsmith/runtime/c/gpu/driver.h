@@ -1,0 +1,108 @@
+/* All that differs between CUDA, OpenCL and Metal. One file of drivers/ provides it. */
+#ifndef TENSORSMITH_DRIVER_H
+#define TENSORSMITH_DRIVER_H
+
+#include "device.h"
+#include "runtime.h"
+
+/* A device, within one of the driver's contexts. */
+typedef struct TSGpu {
+  struct TSGpu* next;
+  int32_t index;
+  bool is_default; /* the context is not one that a tensor or a stream brought */
+  void *context, *device;
+  void* stream; /* what a null stream stands for */
+  TSDeviceInfo info;
+} TSGpu;
+
+/* One thread's use of one stream, from `begin` to `end`. */
+typedef struct TSQueue {
+  TSGpu* gpu;
+  void* stream;
+  TSError* error;
+  /* The rest is the driver's, and starts as zeros. */
+  void *pool, *commands, *encoder;
+  void *first_event, *last_event;
+  double seconds;
+  int32_t launches;
+  bool is_idle, is_timed;
+} TSQueue;
+
+/* What the driver knows of a tensor's `data`. Handles that may share memory have one `root`. */
+typedef struct TSAllocation {
+  void* context; /* null if any will do */
+  const void* root;
+  int64_t start; /* within the root */
+  int64_t bytes; /* -1 if unknown */
+} TSAllocation;
+
+typedef struct TSLoadedKernel {
+  void* handle;
+  int64_t max_threads; /* registers may allow fewer than the device does */
+} TSLoadedKernel;
+
+typedef struct TSLaunch {
+  const int64_t *grid, *block;
+  const TSMemory* buffers; /* with the status */
+  const int64_t* scalars;
+  int32_t buffer_count, scalar_count;
+} TSLaunch;
+
+typedef struct TSDriver {
+  const char* name;           /* as in "cuda(0)" */
+  const char* const* formats; /* of the code that it loads; ends with null */
+  bool has_shared_context;    /* every library's default context is the same one */
+  bool has_shared_stream;     /* and so is its null stream, so there is no need to wait for that */
+
+  /* Loads the driver and counts its devices. It is not called again once it has succeeded. */
+  int32_t (*start)(int32_t* count, TSError* error);
+  /* Completes `gpu`, which has an index and, unless it is the default, a context. */
+  int32_t (*open)(TSGpu* gpu, TSError* error);
+  void (*close)(TSGpu* gpu);
+  int32_t (*locate)(void* data, int32_t index, TSAllocation* allocation, TSError* error);
+  /* Null if the tensors decide the context. */
+  int32_t (*locate_stream)(void* stream, void** context, TSError* error);
+  /* The handle for the `data` of one of TVM's tensors. Null if they are the same. */
+  void* (*unwrap)(void* data);
+
+  int32_t (*begin)(TSQueue* queue);
+  void (*end)(TSQueue* queue); /* submits the work, and does not wait */
+  int32_t (*finish)(TSQueue* queue);
+  int32_t (*finish_all)(TSQueue* queue); /* the device's other streams too */
+  /* Moves `fence`, which starts as null, behind the work so far. `await` ends its life. */
+  int32_t (*mark)(TSQueue* queue, void** fence);
+  int32_t (*await)(TSQueue* queue, void* fence);
+  int32_t (*start_clock)(TSQueue* queue);
+  int32_t (*stop_clock)(TSQueue* queue, double* seconds);
+
+  /* No size is 0. Work in progress may still use what is released. */
+  int32_t (*allocate)(TSQueue* queue, size_t bytes, void** handle);
+  void (*release)(TSQueue* queue, void* handle);
+  /* The first two are done with the host's memory when they return. */
+  int32_t (*upload)(TSQueue* queue, TSMemory to, const void* from, size_t bytes);
+  int32_t (*download)(TSQueue* queue, void* to, TSMemory from, size_t bytes);
+  int32_t (*copy)(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes);
+
+  int32_t (*load)(TSQueue* queue, const TSDeviceCode* code, void** module);
+  void (*unload)(TSQueue* queue, void* module);
+  /* One thread at a time uses the kernel. */
+  int32_t (*load_kernel)(TSQueue* queue, void* module, const char* name, TSLoadedKernel* kernel);
+  void (*unload_kernel)(void* kernel);
+  int32_t (*launch)(TSQueue* queue, void* kernel, const TSLaunch* launch);
+} TSDriver;
+
+extern const TSDriver ts_driver;
+
+/* Opens the file that the environment's `variable` names, or else the first of `files` that loads.
+ * It stays loaded for good. `files` ends with null. */
+void* ts_open_driver(const char* variable, const char* const* files, TSError* error);
+
+/* Fills `table` with the functions that `names` lists. Each name ends with a zero. */
+int32_t ts_import(void* library, const char* names, void* table, TSError* error);
+
+/* For a vendor's list of calls, X(result, name, parameters), and of constants, X(name, value). */
+#define TS_CALL_MEMBER(result, name, parameters) result(*name) parameters;
+#define TS_CALL_NAME(result, name, parameters) #name "\0"
+#define TS_ENUMERATOR(name, value) name = value,
+
+#endif
