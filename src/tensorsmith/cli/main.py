@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tensorsmith._version import __version__
-from tensorsmith.cli import bench, check, compile, config, demo, inspect, profile, run, tune  # noqa: A004
+from tensorsmith.cli import bench, check, compile, config, demo, inspect, profile, rpc, run, tune  # noqa: A004
 from tensorsmith.cli.display import printable
 from tensorsmith.errors import Error
 
@@ -27,6 +27,7 @@ app.command("check")(check.command)
 app.command("bench")(bench.command)
 app.command("profile")(profile.command)
 app.command("tune")(tune.command)
+app.add_typer(rpc.app, name="rpc")
 app.command("config")(config.command)
 app.command("demo")(demo.command)
 

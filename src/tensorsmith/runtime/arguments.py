@@ -73,7 +73,7 @@ class Arguments:
                 return self._from_dlpack(item, label, is_output=is_output)
             if is_output:
                 raise ArgumentTypeError(f"{label} must be an array, got {type(item).__name__}")
-            item = _literal(item, parameter, label)
+            item = literal(item, parameter, label)
         if is_output and not item.flags.writeable:
             raise ArgumentError(f"{label} is read-only")
         dtype = abi.data_type(item.dtype)
@@ -97,7 +97,7 @@ class Arguments:
         return ctypes.addressof(capsule.tensor)
 
 
-def _literal(item: Any, parameter: Parameter, label: str) -> np.ndarray[Any, Any]:
+def literal(item: Any, parameter: Parameter, label: str) -> np.ndarray[Any, Any]:
     """Python numbers and lists have no dtype, so they take the parameter's if it can hold them."""
     wanted = numpy_dtype(parameter.dtype)
     try:

@@ -152,10 +152,11 @@ class Module:
 
     def __init__(self, file: BinaryIO, label: StrPath, threads: int | None = None) -> None:
         self._image = _Image(file, label, threads)
-        self.functions: Mapping[str, Function] = _Functions(
-            (name, Function(self._image, number, signature))
-            for number, (name, signature) in enumerate(signatures(self._image.description).items())
-        )
+        numbered = enumerate(signatures(self._image.description).values())
+        self._adopt([Function(self._image, number, signature) for number, signature in numbered])
+
+    def _adopt(self, functions: Sequence[Function]) -> None:
+        self.functions: Mapping[str, Function] = _Functions((f.name, f) for f in functions)
         self._entry = self[self.entry_name]
         self._input_names = [parameter.name for parameter in self._entry.inputs]
         self._output_names = [parameter.name for parameter in self._entry.outputs]

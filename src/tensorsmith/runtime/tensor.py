@@ -28,6 +28,17 @@ class Device:
             return f"cpu({self.device_id})"
         return f"Device({self.device_type}, {self.device_id})"
 
+    def _empty(self, sizes: tuple[int, ...], element: np.dtype[Any]) -> Tensor:
+        """What `empty` ends in. A remote device has its own."""
+        require_cpu(self)
+        length = element.itemsize * int(np.prod(sizes, dtype=object))
+        try:
+            block = np.empty(length + _ALIGNMENT, np.uint8)
+            start = -block.ctypes.data % _ALIGNMENT
+            return Tensor(block[start : start + length].view(element).reshape(sizes))
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"cannot allocate {element}{list(sizes)}") from None
+
 
 def cpu(device_id: int = 0) -> Device:
     """The processor and its memory."""
@@ -35,7 +46,7 @@ def cpu(device_id: int = 0) -> Device:
 
 
 def require_cpu(device: Device | None) -> None:
-    if device is not None and not (isinstance(device, Device) and device.device_type == abi.CPU):
+    if device is not None and not (type(device) is Device and device.device_type == abi.CPU):
         raise ArgumentError(f"{device!r} is not a device that is available", hint="use ts.cpu()")
 
 
@@ -126,7 +137,8 @@ def empty(
     shape: int | Sequence[int], dtype: DTypeLike = "float32", device: Device | None = None
 ) -> Tensor:
     """A dense tensor, aligned to a cache line, whose elements are not set."""
-    require_cpu(device)
+    if not isinstance(device, Device):
+        require_cpu(device)
     element = _element_type(dtype)
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
@@ -134,13 +146,7 @@ def empty(
         raise ArgumentTypeError(f"a shape is a tuple of integers, got {shape!r}") from None
     if any(size < 0 for size in sizes):
         raise ShapeError(f"the shape {sizes} has a negative size")
-    length = element.itemsize * int(np.prod(sizes, dtype=object))
-    try:
-        block = np.empty(length + _ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % _ALIGNMENT
-        return Tensor(block[start : start + length].view(element).reshape(sizes))
-    except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"cannot allocate {element}{list(sizes)}") from None
+    return (device or cpu())._empty(sizes, element)
 
 
 def tensor(data: ArrayLike | Tensor, device: Device | None = None) -> Tensor:

@@ -1,12 +1,15 @@
-"""Measures a function. The loop and the clock are in the library, so Python adds nothing."""
+"""Measures a function. The loop and the clock are in the library, so Python adds nothing.
+
+The RPC server uses this where there is only the standard library.
+"""
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
+from numbers import Integral, Real
 
 from tensorsmith.errors import ArgumentError
 
@@ -19,15 +22,15 @@ class Timings:
 
     @property
     def mean(self) -> float:
-        return float(np.mean(self.results))
+        return statistics.fmean(self.results)
 
     @property
     def median(self) -> float:
-        return float(np.median(self.results))
+        return statistics.median(self.results)
 
     @property
     def std(self) -> float:
-        return float(np.std(self.results))
+        return statistics.pstdev(self.results)
 
     @property
     def min(self) -> float:
@@ -50,10 +53,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         for name, count in ("number", self.number), ("repeat", self.repeat):
-            if not isinstance(count, int | np.integer) or not 0 < count < 2**62:
+            if not isinstance(count, Integral) or not 0 < int(count) < 2**62:
                 raise ArgumentError(f"{name} must be a positive integer, got {count!r}")
         least = self.min_repeat_ms
-        if not isinstance(least, int | float | np.number) or not 0 <= least < math.inf:
+        if not isinstance(least, Real) or not 0 <= float(least) < math.inf:
             raise ArgumentError(f"min_repeat_ms must be zero or more, got {least!r}")
 
     def measure(self, seconds_for: Callable[[int], float]) -> Timings:

@@ -1,0 +1,114 @@
+"""`tensorsmith rpc`."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorsmith.cli.display import printable
+from tensorsmith.cli.options import AsJson
+from tensorsmith.files import replacing
+from tensorsmith.rpc import connect_tracker, limits
+from tensorsmith.rpc.addresses import LOOPBACK, SERVER_PORT, TRACKER_PORT, parse_endpoint
+from tensorsmith.rpc.bundle import server_source
+from tensorsmith.rpc.listening import Door, log_to_stderr
+from tensorsmith.rpc.proxy import run_proxy
+from tensorsmith.rpc.server.main import HELP, run_server
+from tensorsmith.rpc.tracker import run_tracker
+
+app = typer.Typer(help="Serve devices to other machines.", no_args_is_help=True)
+
+Host = Annotated[str, typer.Option(help=HELP["host"])]
+Port = Annotated[int, typer.Option(help=HELP["port"])]
+Allow = Annotated[list[str] | None, typer.Option(metavar="NETWORK", help=HELP["allow"])]
+TrackerAddress = Annotated[str | None, typer.Option(metavar="HOST:PORT", help=HELP["tracker"])]
+
+
+@app.command()
+def server(
+    host: Host = LOOPBACK,
+    port: Port = SERVER_PORT,
+    allow: Allow = None,
+    key: Annotated[str, typer.Option(help=HELP["key"])] = "",
+    tracker: TrackerAddress = None,
+    proxy: Annotated[str | None, typer.Option(metavar="HOST:PORT", help=HELP["proxy"])] = None,
+    timeout: Annotated[float, typer.Option(help=HELP["timeout"])] = limits.SESSION_SECONDS,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="Write the server to one file, which needs only Python, and do not start it.",
+            readable=False,
+        ),
+    ] = None,
+) -> None:
+    """Run libraries on this machine for whoever connects."""
+    if output is None:
+        run_server(host, port, allow or (), key, tracker, proxy, timeout)
+    with replacing(output, mode=0o777) as file:
+        file.write(server_source())
+    print(printable(f"wrote {output}: run it with python3 and the options of this command"))
+
+
+@app.command()
+def tracker(host: Host = LOOPBACK, port: Port = TRACKER_PORT, allow: Allow = None) -> None:
+    """Share out devices among clients."""
+    log_to_stderr()
+    run_tracker(Door(host, port, allow or ()))
+
+
+@app.command()
+def proxy(
+    host: Host = LOOPBACK,
+    port: Port = SERVER_PORT,
+    allow: Allow = None,
+    tracker: TrackerAddress = None,
+) -> None:
+    """Join clients to devices that can only dial out."""
+    log_to_stderr()
+    place = None if tracker is None else parse_endpoint(tracker, TRACKER_PORT)
+    run_proxy(Door(host, port, allow or ()), place)
+
+
+@app.command()
+def status(
+    host: Annotated[str, typer.Option(help="The tracker's host.")] = LOOPBACK,
+    port: Annotated[int, typer.Option(help="The tracker's port.")] = TRACKER_PORT,
+    tracker: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The tracker's host and port.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="List only the devices with this key.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a tracker's devices, and the clients that wait for them."""
+    found = connect_tracker(host, port) if tracker is None else connect_tracker(tracker)
+    summary = found.summary()
+    queues = {name: x for name, x in summary["queue_info"].items() if key in (None, name)}
+    servers = [x for x in summary["server_info"] if key in (None, _key(x))]
+    if as_json:
+        print(json.dumps({"queue_info": queues, "server_info": servers}, indent=1))
+    else:
+        print(_table(queues, servers))
+
+
+def _key(server: dict[str, Any]) -> str:
+    return str(server.get("key")).removeprefix("server:")
+
+
+def _table(queues: dict[str, Any], servers: list[dict[str, Any]]) -> str:
+    places = defaultdict(list)
+    for server in servers:
+        address = server.get("addr")
+        places[_key(server)].append(":".join(map(str, address)) if type(address) is list else "?")
+    rows: list[tuple[Any, ...]] = [("key", "servers", "free", "waiting", "addresses")]
+    for key in sorted({*queues, *places}):
+        counts = (queues.get(key, {}).get(name, 0) for name in ("free", "pending"))
+        rows.append((key, len(places[key]), *counts, " ".join(sorted(places[key]))))
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

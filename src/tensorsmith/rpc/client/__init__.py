@@ -1,0 +1,1 @@
+"""The side that asks: sessions, and the modules and tensors in them."""

@@ -1,0 +1,99 @@
+"""A library that a server has loaded."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+from numpy.typing import NDArray
+
+from tensorsmith.errors import ArgumentError, LibraryError, UnsupportedError
+from tensorsmith.files import StrPath, replacing
+from tensorsmith.rpc import names
+from tensorsmith.rpc.client.connection import Connection
+from tensorsmith.rpc.client.function import Held, RemoteFunction
+from tensorsmith.rpc.client.tensor import RemoteDevice
+from tensorsmith.rpc.packets import Stream, Tag
+from tensorsmith.runtime.description import signatures
+from tensorsmith.runtime.module import Module
+from tensorsmith.runtime.params import Params, contents
+from tensorsmith.runtime.tensor import Device
+from tensorsmith.runtime.timing import Plan, Timings
+
+
+class RemoteModule(Module):
+    """It is used as a local module is. Arrays are copied there and back for each call."""
+
+    def __init__(self, connection: Connection, name: str, threads: int | None) -> None:
+        if threads is None:
+            handle = connection.call(names.LOAD, name)
+        elif type(threads) is not int or not 0 < threads < 2**31:
+            raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
+        elif connection.find(names.LOAD_WITH_THREADS):
+            handle = connection.call(names.LOAD_WITH_THREADS, name, threads)
+        else:
+            raise _only_ours(connection)
+        self._connection = connection
+        self._name = name
+        self._held = held = Held(connection, handle, Tag.MODULE)
+        if (describe := held.member(names.DESCRIBE)) is None:
+            hint = "make one with `tensorsmith compile`"
+            raise LibraryError(f"{name} is not a tensorsmith library", hint=hint)
+        text = connection.expect(describe(), str)
+        try:
+            self._adopt([RemoteFunction(held, x) for x in signatures(json.loads(text)).values()])
+        except (ValueError, LookupError, TypeError, RecursionError, StopIteration):
+            raise LibraryError(f"{name} is damaged: its description cannot be read") from None
+
+    def __repr__(self) -> str:
+        return f"<tensorsmith.Module with {', '.join(self.functions)}, on {self._connection.peer}>"
+
+    def __getitem__(self, name: str) -> RemoteFunction:
+        return self._connection.expect(self.functions[name], RemoteFunction)
+
+    @property
+    def threads(self) -> int:
+        if not self._connection.find(names.THREADS):
+            raise _only_ours(self._connection)
+        return self._connection.expect(self._connection.call(names.THREADS, self._held.handle), int)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+        results = self._entry._call(self._in_order(inputs))
+        return dict(zip(self._output_names, results, strict=True))
+
+    def time_evaluator(
+        self,
+        name: str,
+        device: Device | None = None,
+        number: int = 10,
+        repeat: int = 1,
+        min_repeat_ms: float = 0,
+    ) -> Callable[..., Timings]:
+        """The loop and the clock are on the server, so the network adds nothing."""
+        place = None
+        if isinstance(device, RemoteDevice) and device.connection is self._connection:
+            place = device.place
+        elif device is not None:
+            raise ArgumentError(f"{device!r} is not a device of this module's session")
+        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms), place=place)
+
+    def load_params(self, params: Params) -> None:
+        load = self._connection.expect(self._held.member(names.LOAD_PARAMS), Held)
+        load(Stream.of(contents(params)))
+
+    def export_library(self, path: StrPath) -> None:
+        """Fetch the file that the module was loaded from."""
+        data = self._connection.expect(self._connection.call(names.DOWNLOAD, self._name), bytes)
+        with replacing(path, mode=0o777) as file:
+            file.write(data)
+
+    @property
+    def _image(self) -> NoReturn:  # type: ignore[override]
+        raise UnsupportedError(f"this needs a local module, not one on {self._connection.peer}")
+
+
+def _only_ours(connection: Connection) -> UnsupportedError:
+    cause = f"{connection.peer} is one of TVM's, which neither sets nor tells a library's threads"
+    return UnsupportedError(cause, hint="set TENSORSMITH_THREADS where it runs")

@@ -1,0 +1,90 @@
+"""The memory that a client allocates, and tensors that are known to lie inside it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import weakref
+from typing import NamedTuple
+
+from tensorsmith.errors import ArgumentError, BoundsError, OutOfMemoryError, UnsupportedError
+from tensorsmith.rpc.packets import Descriptor, Packet, Place
+from tensorsmith.runtime import abi
+
+HOST = Place(abi.CPU, 0)
+_ALIGNMENT = 64
+
+
+class Memory:
+    """Zeroed bytes on the host."""
+
+    place = HOST
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        block = bytearray(size + _ALIGNMENT)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(block))
+        start = -address % _ALIGNMENT
+        self._view = memoryview(block)[start : start + size]
+        self._address = address + start
+
+    @property
+    def address(self) -> int:
+        return self._address
+
+    def read(self, offset: int, size: int) -> memoryview:
+        return self._view[offset : offset + size]
+
+    def write(self, offset: int, source: Packet | memoryview) -> None:
+        if isinstance(source, Packet):
+            source.read_into(self._view[offset : offset + source.left])
+        else:
+            self._view[offset : offset + len(source)] = source
+
+
+class View(NamedTuple):
+    """A client's tensor, with the memory that its handle stands for."""
+
+    memory: Memory
+    descriptor: Descriptor
+
+    def start_of(self, size: int) -> int:
+        """The tensor's offset, if `size` bytes from there are inside its memory."""
+        offset = self.descriptor.offset
+        if offset + size > self.memory.size:
+            raise BoundsError(
+                f"{size:,} bytes at the offset {offset:,} do not fit "
+                f"in an allocation of {self.memory.size:,}"
+            )
+        return offset
+
+    def for_library(self) -> abi.Tensor:
+        _, _, dtype, shape, _ = self.descriptor
+        offset, sizes = self.start_of(self.descriptor.nbytes), (ctypes.c_int64 * len(shape))(*shape)
+        device, element = abi.Device(*self.memory.place), abi.DataType(*dtype)
+        return abi.Tensor(self.memory.address, device, len(shape), element, sizes, None, offset)
+
+
+class Devices:
+    """Where a session can allocate. It cannot hold more than the machine has."""
+
+    def __init__(self) -> None:
+        self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def allocate(self, place: Place, size: int) -> Memory:
+        if size < 0:
+            raise ArgumentError(f"cannot allocate {size:,} bytes")
+        if place.type != abi.CPU:
+            raise UnsupportedError(f"this server has no device of DLPack type {place.type}")
+        if size > self._room:
+            raise OutOfMemoryError(f"cannot allocate {size:,} bytes; {self._room:,} are left")
+        memory = Memory(size)
+        self._room -= size
+        weakref.finalize(memory, self._regain, size)
+        return memory
+
+    def _regain(self, size: int) -> None:
+        self._room += size
+
+    def attribute(self, place: Place, kind: int) -> int | str | None:
+        return int(place.type == abi.CPU) if kind == 0 else None

@@ -1,0 +1,47 @@
+"""The libraries that the tests upload."""
+
+from dataclasses import replace
+
+import numpy as np
+
+import tensorsmith as ts
+from tensorsmith import te
+from tensorsmith.graph.sizing import Sizing
+from tensorsmith.ir.stmt import NativeCall
+
+X = np.float32([1, 2, 3])
+_MISDEEDS = {"crash": "__builtin_trap();", "hang": "for (volatile int on = 1; on;);"}
+
+
+def kernels(target="cpu"):
+    """`add_one`, `scale` with a scalar, `count` whose output has any size, `crash` and `hang`."""
+    n, factor = te.var("n"), te.var("factor", "float32")
+    a = te.placeholder((n,), name="a")
+
+    def lowered(name, shape, element, *inputs):
+        b = te.compute(shape, element, name="b")
+        return ts.lower(te.create_schedule(b.op), [*inputs, b], name)
+
+    functions = [
+        lowered("add_one", (n,), lambda i: a[i] + 1, a),
+        lowered("scale", (n,), lambda i: a[i] * factor, a, factor),
+        lowered("count", (te.var("m"),), lambda i: i.astype("float32"), a),
+    ]
+    for name, body in _MISDEEDS.items():
+        call = NativeCall(f"do_{name}", (), f"static void do_{name}(void) {{ {body} }}")
+        functions.append(replace(lowered(name, (n,), lambda i: a[i], a), body=call))
+    return ts.build(functions, target=target)
+
+
+def selection():
+    """The size of `where` depends on data, and that of `twice` is an expression."""
+    graph = ts.Graph()
+    x = graph.input("x", ("n",))
+    graph.output("where", Sizing(graph).nonzero(x))
+    graph.output("twice", ts.ops.concatenate([x, x * np.float32([3])]))
+    return graph
+
+
+def add_one_on(session, libraries):
+    session.upload(libraries / "kernels.so")
+    return session.load_module("kernels.so")(X).tolist()
