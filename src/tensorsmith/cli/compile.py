@@ -18,7 +18,7 @@ from tensorsmith.files import require_writable
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="An ONNX or .pt2 file.", readable=False)],
+    model: Annotated[Path, typer.Argument(help="An ONNX, .pt2 or MXNet file.", readable=False)],
     output: Annotated[
         Path | None,
         typer.Option(

@@ -67,6 +67,7 @@ def compile(  # noqa: A001
 
     `model` is an ONNX or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram`, a `ts.Graph`, or a
     PyTorch module with the `example_inputs` and `dynamic_shapes` that `torch.export` takes.
+    It may also be a Gluon block, or either of the two files that MXNet exports.
     `shapes` fixes or names the sizes of inputs, and `constants` turns inputs into constants
     with the given contents. Winograd's algorithm makes 3x3 convolutions faster
     but spreads a NaN or an infinity over a 4x4 tile; `winograd=False` turns it off.

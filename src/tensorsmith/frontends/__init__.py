@@ -34,6 +34,12 @@ def import_model(
         from tensorsmith.frontends.torch.importer import import_torch
 
         return import_torch(model, shapes or {}, constants or {}, example_inputs, dynamic_shapes)
+    gluon = sys.modules.get("mxnet.gluon")
+    is_block = gluon is not None and isinstance(model, gluon.Block)
+    if is_block or (is_path and Path(model).suffix.lower() in (".json", ".params")):
+        from tensorsmith.frontends.mxnet.importer import import_mxnet
+
+        return import_mxnet(model, shapes or {}, constants or {})
     if isinstance(model, Graph):
         if shapes:
             raise ArgumentError("a ts.Graph takes its shapes from `graph.input`, not from `shapes`")
@@ -46,6 +52,6 @@ def import_model(
         return import_onnx(model, shapes or {}, constants or {})
     raise ArgumentTypeError(
         f"cannot compile a {type(model).__name__}",
-        hint="pass the path of an ONNX or .pt2 file, an onnx.ModelProto, a PyTorch module, "
-        "an ExportedProgram or a ts.Graph",
+        hint="pass the path of an ONNX, .pt2 or MXNet file, an onnx.ModelProto, a PyTorch module, "
+        "an ExportedProgram, a Gluon block or a ts.Graph",
     )

@@ -1,0 +1,1 @@
+"""MXNet models: a Gluon block, or the symbol and the weights that `export` writes."""
