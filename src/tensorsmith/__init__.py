@@ -11,7 +11,17 @@ from tensorsmith.runtime.executor import GraphExecutor
 from tensorsmith.runtime.module import Function, Module, load_module
 from tensorsmith.runtime.params import load_param_dict, save_param_dict
 from tensorsmith.runtime.registry import get_global_func, register_global_func
-from tensorsmith.runtime.tensor import Device, Tensor, cpu, empty, from_dlpack, tensor
+from tensorsmith.runtime.tensor import (
+    Device,
+    Tensor,
+    cpu,
+    cuda,
+    empty,
+    from_dlpack,
+    metal,
+    opencl,
+    tensor,
+)
 from tensorsmith.target import Target
 
 if TYPE_CHECKING:
@@ -33,12 +43,15 @@ __all__ = [
     "build",
     "compile",
     "cpu",
+    "cuda",
     "empty",
     "from_dlpack",
     "get_global_func",
     "load_module",
     "load_param_dict",
     "lower",
+    "metal",
+    "opencl",
     "ops",
     "register_global_func",
     "save_param_dict",

@@ -26,7 +26,7 @@ def test_tensor_copies_and_asarray_shares():
         (lambda: ts.empty((2.5,)), "tuple of integers"),
         (lambda: ts.empty((2,), "float7"), "cannot have dtype float7"),
         (lambda: ts.empty((2**40, 2**40)), "cannot allocate"),
-        (lambda: ts.empty(2, device=ts.Device(2)), "not a device that is available"),
+        (lambda: ts.empty(2, device=ts.Device(7)), "not a device that is available"),
         (lambda: ts.tensor(["a"]), "cannot have dtype"),
         (lambda: ts.tensor([[1], [1, 2]]), "cannot make an array"),
         (lambda: ts.empty(2).copyfrom([1, 2, 3]), r"shape \(3,\) into shape \(2,\)"),

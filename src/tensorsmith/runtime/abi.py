@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 ABI_VERSION = 1
-CPU = 1
+CPU, CUDA, OPENCL, METAL = 1, 2, 4, 8
+DEVICE_NAMES = {CPU: "cpu", CUDA: "cuda", OPENCL: "opencl", METAL: "metal"}
+GPUS = (CUDA, OPENCL, METAL)
 TAG_INT, TAG_BOOL, TAG_FLOAT, TAG_TENSOR, TAG_STRING, TAG_BYTES = 1, 2, 3, 7, 8, 9
 READ_ONLY = 1
 TYPE_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
@@ -104,6 +106,57 @@ class Options(ctypes.Structure):
 _CALL = (c_int32, c_void_p, c_int32, POINTER(Value), c_int32)
 
 
+class DeviceInfo(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("version_major", c_int32),
+        ("version_minor", c_int32),
+        ("multiprocessors", c_int32),
+        ("warp_size", c_int32),
+        ("memory_bytes", c_int64),
+        ("max_shared_bytes", c_int64),
+        ("max_threads", c_int64),
+        ("max_block", c_int64 * 3),
+        ("max_grid", c_int64 * 3),
+        ("name", ctypes.c_char * 256),
+    )
+
+
+class DeviceCode(ctypes.Structure):
+    _fields_ = (
+        ("format", c_char_p),
+        ("architecture", c_int32),
+        ("data", c_void_p),
+        ("size", c_size_t),
+    )
+
+
+class CallOptions(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("device", c_int32),
+        ("stream", c_void_p),
+        ("allocator", POINTER(Allocator)),
+        ("allocates_on_device", ctypes.c_bool),
+    )
+
+
+class Devices(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("type", c_int32),
+        ("count", CFUNCTYPE(c_int32)),
+        ("info", CFUNCTYPE(c_int32, c_int32, POINTER(DeviceInfo))),
+        ("allocate", CFUNCTYPE(c_int32, c_int32, c_size_t, POINTER(c_void_p))),
+        ("release", CFUNCTYPE(None, c_int32, c_void_p)),
+        ("copy", CFUNCTYPE(c_int32, POINTER(Tensor), POINTER(Tensor), c_void_p)),
+        ("synchronize", CFUNCTYPE(c_int32, c_int32, c_void_p)),
+        ("call", CFUNCTYPE(*_CALL, POINTER(CallOptions))),
+        ("code", CFUNCTYPE(POINTER(DeviceCode), c_int32)),
+        ("load_code", CFUNCTYPE(c_int32, c_void_p, POINTER(DeviceCode))),
+    )
+
+
 class Library(ctypes.Structure):
     _fields_ = (
         ("abi_version", c_uint32),
@@ -132,6 +185,7 @@ class Library(ctypes.Structure):
             CFUNCTYPE(c_int32, c_void_p, c_char_p, POINTER(Value), c_int32, POINTER(Value)),
         ),
         ("extension", CFUNCTYPE(c_void_p, c_char_p)),
+        ("devices", POINTER(Devices)),  # Older libraries end before this.
     )
 
 
@@ -156,6 +210,14 @@ def data_type(dtype: np.dtype[Any]) -> DataType | None:
 def dtype_name(dtype: DataType) -> str:
     kind = next((kind for kind, code in TYPE_CODES.items() if code == dtype.code), "unknown")
     return kind if kind == "bool" else f"{kind}{dtype.bits}"
+
+
+def describe_array(array: NDArray[Any]) -> Tensor:
+    """A tensor that points into `array`, whose strides are of whole elements."""
+    sizes = c_int64 * array.ndim
+    strides = sizes(*(stride // array.itemsize for stride in array.strides))
+    dtype, shape = data_type(array.dtype), sizes(*array.shape)
+    return Tensor(array.ctypes.data, Device(CPU), array.ndim, dtype, shape, strides)
 
 
 def read_value(value: Value) -> Any:

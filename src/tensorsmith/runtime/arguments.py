@@ -12,23 +12,40 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
-from tensorsmith.runtime.dlpack import Capsule
-from tensorsmith.runtime.tensor import as_array
+from tensorsmith.runtime.dlpack import Capsule, current_stream, gpu_of
+from tensorsmith.runtime.gpu import Memory
+from tensorsmith.runtime.tensor import Device, GpuTensor, Tensor, as_array
 
 
 class Arguments:
-    """`values` for a call, and the objects that they point into."""
+    """`values` for a call, and the objects that they point into.
 
-    def __init__(self, count: int) -> None:
-        self.values = (abi.Value * count)()
+    `gpu` is where the first tensor on a GPU is. The call belongs on `stream`, and `must_wait` says
+    that some framework will look at its tensors on another.
+    """
+
+    def __init__(self, given: Sequence[Any]) -> None:
+        self.values = (abi.Value * len(given))()
         self._alive: list[Any] = []
+        self.gpu: Device | None = None
+        self._streams: list[int | None] = []
+        for item in given:
+            if place := None if type(item) is np.ndarray else gpu_of(item):
+                self.gpu = self.gpu or Device(*place)
+                if place[0] == abi.CUDA and not isinstance(item, Tensor):
+                    self._streams.append(current_stream(item, place[1]))
+        self.stream = next(filter(None, self._streams), 0)
+
+    @property
+    def must_wait(self) -> bool:
+        return any(stream != self.stream for stream in self._streams)
 
     @classmethod
     def typed(
         cls, given: Sequence[Any], parameters: Sequence[Parameter], is_output: Sequence[bool]
     ) -> Arguments:
         """For a compiled function, whose parameters say what each value must be."""
-        self = cls(len(given))
+        self = cls(given)
         for value, item, parameter, out in zip(
             self.values, given, parameters, is_output, strict=True
         ):
@@ -44,7 +61,8 @@ class Arguments:
     @classmethod
     def packed(cls, given: Sequence[Any], *, writes_last: bool) -> Arguments:
         """For a method of the graph executor: bytes, or a name or position and then a tensor."""
-        self = cls(len(given))
+        self = cls(given)
+        self.stream = 0  # the executor's
         for position, (value, item) in enumerate(zip(self.values, given, strict=True)):
             if isinstance(item, str):
                 text = ctypes.create_string_buffer(item.encode(errors="replace"))
@@ -56,11 +74,19 @@ class Arguments:
                 _set_scalar(value, item, Parameter("key", "int64", None))
             else:
                 is_output = writes_last and position == len(given) - 1
-                item = item if is_output else as_array(item)
+                item = item if is_output or gpu_of(item) else as_array(item)
                 parameter = Parameter(str(given[0]), "numbers", ())
                 value.tag = abi.TAG_TENSOR
                 value.payload.pointer = self._tensor(item, parameter, is_output=is_output)
         return self
+
+    def new_output(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[Any, int | None]:
+        """An array, or a tensor on the arguments' GPU, and its `data`."""
+        if self.gpu is None:
+            array = np.empty(shape, dtype)
+            return array, array.ctypes.data
+        memory = Memory.allocate(abi.Device(self.gpu.device_type, self.gpu.device_id), shape, dtype)
+        return GpuTensor(memory), memory.use_on(self.stream).data
 
     def _keep(self, structure: Any) -> int:
         self._alive.append(structure)
@@ -68,6 +94,11 @@ class Arguments:
 
     def _tensor(self, item: Any, parameter: Parameter, *, is_output: bool) -> int:
         label = f"{'output' if is_output else 'input'} {parameter.name!r}"
+        if isinstance(item, GpuTensor):
+            if is_output and item._memory.is_read_only:
+                raise ArgumentError(f"{label} is read-only")
+            self._alive.append(item)
+            return ctypes.addressof(item._memory.use_on(self.stream))
         if not isinstance(item, np.ndarray):
             if hasattr(item, "__dlpack__"):
                 return self._from_dlpack(item, label, is_output=is_output)
@@ -76,21 +107,18 @@ class Arguments:
             item = literal(item, parameter, label)
         if is_output and not item.flags.writeable:
             raise ArgumentError(f"{label} is read-only")
-        dtype = abi.data_type(item.dtype)
-        if dtype is None:
+        if abi.data_type(item.dtype) is None:
             raise ArgumentTypeError(f"{label} has dtype {item.dtype}, expected {parameter.dtype}")
         if not item.dtype.isnative or any(stride % item.itemsize for stride in item.strides):
             if is_output:
                 raise ArgumentError(f"{label} has a foreign byte order or strides of part elements")
             item = item.astype(item.dtype.newbyteorder("="), order="C")
-        sizes = ctypes.c_int64 * item.ndim
-        strides = sizes(*(stride // item.itemsize for stride in item.strides))
         self._alive.append(item)
-        device, shape = abi.Device(abi.CPU), sizes(*item.shape)
-        return self._keep(abi.Tensor(item.ctypes.data, device, item.ndim, dtype, shape, strides))
+        return self._keep(abi.describe_array(item))
 
     def _from_dlpack(self, item: Any, label: str, *, is_output: bool) -> int:
-        capsule = Capsule.of(item, label)
+        in_cuda = self._streams and (gpu_of(item) or (abi.CPU,))[0] == abi.CUDA
+        capsule = Capsule.of(item, label, self.stream if in_cuda else None)
         if is_output and capsule.is_read_only:
             raise ArgumentError(f"{label} is read-only")
         self._alive.append(capsule)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import sys
+from contextlib import nullcontext, suppress
+from ctypes import POINTER, c_int
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from tensorsmith.runtime import abi
 
 _VERSION = (1, 0)
 _READ_ONLY = 1
+_DEFAULT_STREAM = 1  # DLPack's name for CUDA's null stream
 
 
 class _Versioned(ctypes.Structure):
@@ -31,6 +35,7 @@ class _Exchange(ctypes.Structure):
         ("older", ctypes.c_void_p),
         ("for_managed_tensors", ctypes.c_void_p * 3),
         ("describe", ctypes.c_void_p),
+        ("current_stream", ctypes.PYFUNCTYPE(c_int, c_int, c_int, POINTER(ctypes.c_void_p))),
     )
 
 
@@ -42,13 +47,41 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 )
 
 
-def describer_of(kind: type) -> int | None:
-    """The address of the C function that describes a tensor of type `kind`, if it offers one."""
+def _exchange_of(kind: type) -> _Exchange | None:
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
         return None
     table = _Exchange.from_address(_pointer(capsule, b"dlpack_exchange_api"))
-    return table.describe if table.version[0] == _VERSION[0] else None
+    return table if table.version[0] == _VERSION[0] else None
+
+
+def describer_of(kind: type) -> int | None:
+    """The address of the C function that describes a tensor of type `kind`, if it offers one."""
+    table = _exchange_of(kind)
+    return table.describe if table else None
+
+
+def gpu_of(item: Any) -> tuple[int, int] | None:
+    """The type and index of the GPU that `item` says it is on, if any."""
+    with suppress(AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+        device_type, index = item.__dlpack_device__()
+        if device_type in abi.GPUS:
+            return int(device_type), int(index)
+    return None
+
+
+def current_stream(item: Any, index: int) -> int | None:
+    """The CUDA stream that the framework of `item` is working on, if it tells."""
+    if table := _exchange_of(type(item)):
+        stream = ctypes.c_void_p()
+        return None if table.current_stream(abi.CUDA, index, stream) else stream.value or 0
+    with suppress(AttributeError, BufferError, KeyError, RuntimeError, TypeError):
+        return stream_from_dlpack(int(item.__cuda_array_interface__["stream"]))
+    return None
+
+
+def stream_from_dlpack(stream: int | None) -> int:
+    return 0 if stream is None or stream == _DEFAULT_STREAM else stream
 
 
 class Capsule:
@@ -67,7 +100,8 @@ class Capsule:
             self.tensor = abi.Tensor.from_address(address)
 
     @classmethod
-    def of(cls, item: Any, label: str) -> Capsule:
+    def of(cls, item: Any, label: str, stream: int | None = None) -> Capsule:
+        """With a CUDA `stream`, the producer makes the data ready for that stream."""
         if not hasattr(item, "__dlpack__"):
             raise ArgumentTypeError(f"{label} must be an array, got {type(item).__name__}")
         if getattr(item, "requires_grad", False):
@@ -76,10 +110,14 @@ class Capsule:
             # torch negates some views lazily, and leaves that out of their capsules.
             if hasattr(item, "is_neg") and item.is_neg():
                 raise BufferError("it is a negated view; call resolve_neg() on it")
-            try:
-                return cls(item.__dlpack__(max_version=_VERSION))
-            except TypeError:
-                return cls(item.__dlpack__())
+            options = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
+            # torch shares only the tensors of its current device.
+            in_torch = getattr(item, "is_cuda", False) and "torch" in sys.modules
+            with sys.modules["torch"].cuda.device_of(item) if in_torch else nullcontext():
+                try:
+                    return cls(item.__dlpack__(max_version=_VERSION, **options))
+                except TypeError:
+                    return cls(item.__dlpack__(**options))
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentTypeError(f"{label} cannot be shared through DLPack: {error}") from None
 
@@ -107,4 +145,31 @@ def export_array(array: NDArray[Any], **options: Any) -> Any:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)
     Capsule(capsule).tensor.dtype.code = abi.TYPE_CODES["bfloat"]
+    return capsule
+
+
+class _Decoy:
+    """Has NumPy describe memory that the host cannot read. An array of it keeps `owner` alive."""
+
+    def __init__(self, tensor: abi.Tensor, owner: Any, *, is_read_only: bool) -> None:
+        self._owner = owner
+        ndim, size = tensor.ndim, tensor.dtype.bits // 8
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (ctypes.addressof(tensor), is_read_only),
+            "typestr": np.dtype(f"u{size}").str,
+            "shape": tuple(tensor.shape[:ndim]),
+            "strides": tuple(size * n for n in tensor.strides[:ndim]) if tensor.strides else None,
+        }
+
+
+def export_tensor(
+    tensor: abi.Tensor, owner: Any, max_version: tuple[int, int] | None, *, is_read_only: bool
+) -> Any:
+    """A capsule for memory on a GPU. NumPy makes it, for a deleter that is safe on any thread."""
+    decoy = np.asarray(_Decoy(tensor, owner, is_read_only=is_read_only))
+    capsule = decoy.__dlpack__(max_version=max_version)
+    shared = Capsule(capsule).tensor
+    shared.data, shared.byte_offset = tensor.data, tensor.byte_offset
+    shared.device, shared.dtype = tensor.device, tensor.dtype
     return capsule

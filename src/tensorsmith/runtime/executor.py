@@ -16,11 +16,12 @@ import numpy as np
 from tensorsmith.errors import ArgumentTypeError, UnknownNameError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
+from tensorsmith.runtime.gpu import Memory
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.registry import register_global_func
-from tensorsmith.runtime.tensor import tensor
+from tensorsmith.runtime.tensor import Device, GpuTensor, tensor
 
 
 class GraphExecutor:
@@ -42,6 +43,7 @@ class GraphExecutor:
         self._lock = threading.RLock()
         weakref.finalize(self, _destroy, instance, self._handle).atexit = False
         device = abi.Device(device_type, device_id)
+        self._device = Device(device_type, device_id)
         if instance.library.create_executor(instance.handle, text, len(text), device, self._handle):
             raise instance.error()
         names = map(instance.library.executor_method, itertools.count())
@@ -103,6 +105,11 @@ class GraphExecutor:
         with self._lock:
             if call(arguments.values, len(given), result):
                 raise self._instance.error()
+            if self._device.device_type != abi.CPU and arguments.gpu:
+                self._device.sync()  # The tensor's framework may use another stream.
+            if self._device.device_type != abi.CPU and result.tag == abi.TAG_TENSOR:
+                own = Memory(abi.Tensor.from_address(result.payload.pointer))
+                return tensor(GpuTensor(own), self._device)
             value = abi.read_value(result)
             return tensor(value) if isinstance(value, np.ndarray) else value
 

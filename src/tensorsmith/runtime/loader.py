@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from tensorsmith.errors import ArgumentError, ExecutionError, LibraryError
+from tensorsmith.errors import ArgumentError, Error, ExecutionError, LibraryError
 from tensorsmith.files import StrPath
 from tensorsmith.runtime import abi
 from tensorsmith.target import this_machine
@@ -25,8 +25,15 @@ class Host(NamedTuple):
     claim_exception: Callable[[int], BaseException]
 
 
+class Mapping:
+    """A library's code in the process. Dropping the last reference unloads it."""
+
+    def __init__(self, shared: ctypes.CDLL) -> None:
+        weakref.finalize(self, _ctypes.dlclose, shared._handle).atexit = False
+
+
 class Instance:
-    """Threads and working memory in a loaded library. Dropping the last reference unloads it."""
+    """Threads and working memory in a loaded library. `devices` is None unless it is for a GPU."""
 
     def __init__(
         self,
@@ -46,17 +53,19 @@ class Instance:
             entry = shared.tensorsmith_library
         except (OSError, AttributeError) as error:
             raise LibraryError(f"cannot load {label}: {str(error).partition(': ')[2]}") from None
+        self.mapping = Mapping(shared)
         entry.restype = ctypes.POINTER(abi.Library)
         if (version := entry().contents.abi_version) != abi.ABI_VERSION:
-            _ctypes.dlclose(shared._handle)
             raise LibraryError(
                 f"{label} has ABI version {version}, expected {abi.ABI_VERSION}",
                 hint="upgrade tensorsmith",
             )
         self.library: abi.Library = entry().contents
+        has_devices = self.library.size > abi.Library.devices.offset and self.library.devices
+        self.devices: abi.Devices | None = self.library.devices.contents if has_devices else None
         self.handle = ctypes.c_void_p()
         # At exit a daemon thread may be inside a call, and the system frees everything anyway.
-        weakref.finalize(self, _unload, self.library, self.handle, shared._handle).atexit = False
+        weakref.finalize(self, _destroy, self.library, self.handle, self.mapping).atexit = False
         self._host = host
         options = abi.Options(ctypes.sizeof(abi.Options), threads or 0)
         if host:
@@ -66,16 +75,20 @@ class Instance:
 
     def error(self) -> BaseException:
         """This thread's most recent failure, as an exception."""
-        record = self.library.last_error().contents
-        if record.cause and self._host:
-            return self._host.claim_exception(record.cause)
-        kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
-        return kind(record.message.decode(errors="replace"))
+        cause = self.library.last_error().contents.cause
+        if cause and self._host:
+            return self._host.claim_exception(cause)
+        return recorded_error(self.library)
 
 
-def _unload(library: abi.Library, instance: ctypes.c_void_p, shared: int) -> None:
+def recorded_error(library: abi.Library) -> Error:
+    record = library.last_error().contents
+    kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
+    return kind(record.message.decode(errors="replace").rstrip())
+
+
+def _destroy(library: abi.Library, instance: ctypes.c_void_p, _keeps_code: Mapping) -> None:
     library.destroy(instance)
-    _ctypes.dlclose(shared)
 
 
 def _unique_path(file: BinaryIO) -> str:

@@ -9,21 +9,23 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnknownNameError
+from tensorsmith.errors import ArgumentError, ArgumentTypeError, Error, UnknownNameError
 from tensorsmith.files import StrPath, open_file, replacing
-from tensorsmith.runtime import abi
+from tensorsmith.runtime import abi, device_code
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.builtin import builtin, introduce_torch
 from tensorsmith.runtime.description import Parameter, Signature, read_description, signatures
+from tensorsmith.runtime.device_code import Code
+from tensorsmith.runtime.gpu import drivers
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.registry import HOST
-from tensorsmith.runtime.tensor import Device, Tensor, require_cpu
+from tensorsmith.runtime.tensor import Device, Tensor, cpu, require_local, tensor
 from tensorsmith.runtime.timing import Plan, Timings
 
 
@@ -38,6 +40,9 @@ class _Image:
         self._threads = threads
         self._instance: Instance | None = None
         self._loading = threading.Lock()
+        self.device: str = self.description["target"].get("device", "cpu")
+        if self.device != "cpu":
+            drivers.offer(self, self.device)
 
     @property
     def instance(self) -> Instance:
@@ -54,7 +59,7 @@ class Function:
     """A compiled function.
 
     Called with its inputs and then its outputs, it fills the outputs. Called with inputs only, it
-    returns new arrays: one, or a tuple of several.
+    returns new arrays: one, or a tuple of several. If an input is on a GPU, they are tensors there.
     """
 
     def __init__(self, image: _Image, number: int, signature: Signature) -> None:
@@ -99,43 +104,56 @@ class Function:
             return [*given, *[None] * len(left_out)]
         return given
 
-    def _call(self, given: Sequence[Any]) -> tuple[NDArray[Any], ...]:
+    def _call(self, given: Sequence[Any]) -> tuple[Any, ...]:
         """The general route, which takes any tensor. Gives the outputs that it allocated."""
         signature, instance = self._signature, self._image.instance
-        results: dict[int, NDArray[Any]] = {}
+        results: dict[int, Any] = {}
 
         def allocate(_user: int, output: int, _dtype: Any, ndim: int, shape: Any) -> int | None:
             dtype = abi.numpy_dtype(self.outputs[output].dtype)
             try:
-                results[output] = np.empty(shape[:ndim], dtype)
-            except (MemoryError, ValueError):
+                results[output], address = arguments.new_output(tuple(shape[:ndim]), dtype)
+            except (Error, MemoryError, ValueError):
                 return None
-            return results[output].ctypes.data
+            return address
 
         if len(given) == len(signature.parameters):
             arguments = Arguments.typed(given, signature.parameters, signature.is_output)
             allocator = None
         elif len(given) == len(self.inputs):
             arguments = Arguments.typed(given, self.inputs, [False] * len(given))
-            allocator = abi.Allocator(abi.Allocate(allocate))
+            allocator = ctypes.pointer(abi.Allocator(abi.Allocate(allocate)))
         else:
             raise ArgumentTypeError(
                 f"{signature} takes {len(self.inputs)} inputs, alone or with "
                 f"{len(self.outputs)} outputs, got {len(given)} arguments"
             )
-        values = arguments.values
-        if instance.library.call(instance.handle, self._number, values, len(values), allocator):
+        call = (instance.handle, self._number, arguments.values, len(given))
+        if instance.devices and (gpu := arguments.gpu):
+            size = ctypes.sizeof(abi.CallOptions)
+            options = abi.CallOptions(size, gpu.device_id, arguments.stream, allocator, True)
+            failed = instance.devices.call(*call, options) or (
+                arguments.must_wait and instance.devices.synchronize(gpu.device_id, None)
+            )
+        else:
+            failed = instance.library.call(*call, allocator)
+        if failed:
             raise instance.error()
         return tuple(results[at] for at in sorted(results))
 
-    def _time(self, plan: Plan, *given: Any) -> Timings:
+    def _time(self, plan: Plan, device: Device, *given: Any) -> Timings:
         signature, instance = self._signature, self._image.instance
         given = tuple(self._with_defaults(given))
+        if device.device_id and device.device_type != abi.CPU:
+            # The library would take host tensors to its first GPU.
+            given = tuple(tensor(x, device) if isinstance(x, np.ndarray) else x for x in given)
         # The first call also starts the threads and touches the memory.
         if outputs := self._call(given):
             sides = (iter(given), iter(outputs))
             given = tuple(next(sides[is_output]) for is_output in signature.is_output)
         arguments = Arguments.typed(given, signature.parameters, signature.is_output)
+        if arguments.gpu:
+            arguments.gpu.sync()  # The library times on the null stream.
         call = (instance.handle, self._number, arguments.values, len(given))
 
         def seconds_for(number: int) -> float:
@@ -149,6 +167,8 @@ class Function:
 
 class Module:
     """A compiled library. `functions` maps names to functions, and so does `module[name]`."""
+
+    _imported: Sequence[Code] = ()
 
     def __init__(self, file: BinaryIO, label: StrPath, threads: int | None = None) -> None:
         self._image = _Image(file, label, threads)
@@ -220,10 +240,34 @@ class Module:
 
         After one untimed call it makes `repeat` runs of `number` calls, and raises `number` until a
         run lasts `min_repeat_ms`. Its result has `results`, `mean`, `median`, `min`, `max` and
-        `std`, in seconds per call.
+        `std`, in seconds per call. A GPU is timed by its own clock, without copies from the host.
         """
-        require_cpu(device)
-        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms))
+        require_local(device)
+        device, own = device or cpu(), self._image.device
+        if abi.DEVICE_NAMES[device.device_type] not in ("cpu", own):
+            raise ArgumentError(f"this module was compiled for {own}, and cannot run on {device}")
+        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms), device)
+
+    @property
+    def imported_modules(self) -> list[DeviceModule]:
+        """The device code of a GPU library, as one module. A library for the CPU has none."""
+        codes = self._imported or (self._image.device != "cpu" and self._device_code())
+        return [DeviceModule(codes)] if codes else []
+
+    def import_module(self, module: Module) -> None:
+        """Run the device code of `module`, such as saved PTX, in place of the library's own."""
+        if not isinstance(module, DeviceModule):
+            raise ArgumentTypeError(
+                f"expected device code, got {type(module).__name__}",
+                hint="load a file such as kernels.ptx, or take one of `imported_modules`",
+            )
+        code = device_code.choose(module._codes, [*device_code.LOADABLE, *device_code.SOURCES])
+        device_code.attach(self._image.instance, code)
+        self._imported = [code]
+
+    def _device_code(self) -> Sequence[Code]:
+        devices = self._image.instance.devices
+        return device_code.read_library(devices) if devices else []
 
     def load_params(self, params: Params) -> None:
         """Give a library that was exported without weights its `.params` file: contents or path."""
@@ -238,10 +282,46 @@ class Module:
                 f"a loaded module can be exported only as a shared library, not as {path}",
                 hint="export the module that `ts.compile` or `ts.build` returns",
             )
+        if self._imported and self._imported[0].data not in (c.data for c in self._device_code()):
+            raise ArgumentError(
+                "a library cannot be exported with device code that was imported into it",
+                hint="save that code beside the library, and import it after loading",
+            )
         source = self._image.file.fileno()
         with replacing(path, mode=0o777) as file:
             while chunk := os.pread(source, 1 << 22, file.tell()):
                 file.write(chunk)
+
+
+class DeviceModule(Module):
+    """Device code, in one or more forms. It has no functions: a library launches its kernels."""
+
+    def __init__(self, codes: Sequence[Code]) -> None:
+        self._codes = codes
+        self.functions = {}
+
+    def __repr__(self) -> str:
+        forms = ", ".join(dict.fromkeys(code.format for code in self._codes))
+        return f"<tensorsmith.Module with device code: {forms}>"
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise ArgumentError("device code cannot run alone", hint="pass it to `import_module`")
+
+    _image = _entry = entry_name = property(_refuse)  # type: ignore[assignment]
+    __getitem__ = _refuse
+
+    def get_source(self, fmt: str = "") -> str:
+        """The kernels' source, or with "ptx" their PTX."""
+        if fmt in ("cubin", "metallib"):
+            raise ArgumentError(f"a {fmt} is not text", hint="use `save`")
+        formats = [fmt] if fmt else [*device_code.SOURCES, "ptx"]
+        return device_code.choose(self._codes, formats).data.decode(errors="replace")
+
+    def save(self, path: StrPath, fmt: str = "") -> None:
+        """Write the form that `fmt` or else the suffix names, such as "ptx", "cu" or "cl"."""
+        code = device_code.choose(self._codes, [fmt or device_code.format_of(path)])
+        with replacing(path) as file:
+            file.write(code.data)
 
 
 class _Functions(dict[str, Function]):
@@ -251,7 +331,12 @@ class _Functions(dict[str, Function]):
 
 
 def load_module(path: StrPath, *, threads: int | None = None) -> Module:
-    """Load a compiled library. By default it uses one thread per core that the process may use."""
+    """Load a compiled library. By default it uses one thread per core that the process may use.
+
+    A file of device code, such as kernels.ptx, gives a module for `import_module`.
+    """
+    if device_code.format_of(path) in device_code.LOADABLE:
+        return DeviceModule([device_code.read_file(path)])
     module = Module(open_file(path), path, threads)
     _ = module.threads  # A library that cannot run here fails now, not at the first call.
     return module

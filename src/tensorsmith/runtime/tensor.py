@@ -10,8 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError, ShapeError
-from tensorsmith.runtime import abi, dlpack
+from tensorsmith.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ExecutionError,
+    OutOfMemoryError,
+    ShapeError,
+)
+from tensorsmith.runtime import abi, dlpack, gpu
 
 _ALIGNMENT = 64
 
@@ -24,13 +30,71 @@ class Device:
     device_id: int = 0
 
     def __repr__(self) -> str:
-        if self.device_type == abi.CPU:
-            return f"cpu({self.device_id})"
+        if self.device_type in abi.DEVICE_NAMES:
+            return f"{abi.DEVICE_NAMES[self.device_type]}({self.device_id})"
         return f"Device({self.device_type}, {self.device_id})"
+
+    @property
+    def exist(self) -> bool:
+        """Whether this machine has the device, and a driver for it."""
+        if self.device_type not in abi.GPUS:
+            return self.device_type == abi.CPU
+        try:
+            return bool(0 <= self.device_id < gpu.drivers[self.device_type].table.count())
+        except ExecutionError:
+            return False
+
+    def sync(self) -> None:
+        """Wait for the device's work."""
+        if self.device_type != abi.CPU:
+            self._driver().synchronize(self.device_id)
+
+    @property
+    def device_name(self) -> str:
+        return str(self._info().name.decode(errors="replace"))
+
+    @property
+    def compute_version(self) -> str:
+        """CUDA's compute capability or OpenCL's version, such as "8.0"."""
+        info = self._info()
+        return f"{info.version_major}.{info.version_minor}"
+
+    @property
+    def total_global_memory(self) -> int:
+        return int(self._info().memory_bytes)
+
+    @property
+    def max_threads_per_block(self) -> int:
+        return int(self._info().max_threads)
+
+    @property
+    def max_shared_memory_per_block(self) -> int:
+        return int(self._info().max_shared_bytes)
+
+    @property
+    def multi_processor_count(self) -> int | None:
+        """None if the driver does not say."""
+        return self._info().multiprocessors or None
+
+    @property
+    def warp_size(self) -> int | None:
+        """None if the driver does not say."""
+        return self._info().warp_size or None
+
+    def _info(self) -> abi.DeviceInfo:
+        return self._driver().info(self.device_id)
+
+    def _driver(self) -> gpu.Driver:
+        if type(self) is not Device or self.device_type not in abi.GPUS:
+            raise ArgumentError(f"{self!r} is not a GPU of this machine")
+        return gpu.drivers[self.device_type]
 
     def _empty(self, sizes: tuple[int, ...], element: np.dtype[Any]) -> Tensor:
         """What `empty` ends in. A remote device has its own."""
-        require_cpu(self)
+        if self.device_type in abi.GPUS:
+            place = abi.Device(self.device_type, self.device_id)
+            return GpuTensor(gpu.Memory.allocate(place, sizes, element))
+        require_local(self)
         length = element.itemsize * int(np.prod(sizes, dtype=object))
         try:
             block = np.empty(length + _ALIGNMENT, np.uint8)
@@ -45,9 +109,33 @@ def cpu(device_id: int = 0) -> Device:
     return Device(abi.CPU, device_id)
 
 
-def require_cpu(device: Device | None) -> None:
-    if device is not None and not (type(device) is Device and device.device_type == abi.CPU):
-        raise ArgumentError(f"{device!r} is not a device that is available", hint="use ts.cpu()")
+def cuda(device_id: int = 0) -> Device:
+    """An NVIDIA GPU."""
+    return Device(abi.CUDA, _index(device_id))
+
+
+def opencl(device_id: int = 0) -> Device:
+    """An OpenCL device. Those of all platforms are numbered together, with GPUs first."""
+    return Device(abi.OPENCL, _index(device_id))
+
+
+def metal(device_id: int = 0) -> Device:
+    """An Apple GPU."""
+    return Device(abi.METAL, _index(device_id))
+
+
+def _index(device_id: int) -> int:
+    if not isinstance(device_id, int | np.integer) or not 0 <= device_id < 2**31:
+        raise ArgumentError(f"a device's index is a whole number, got {device_id!r}")
+    return int(device_id)
+
+
+def require_local(device: Device | None) -> None:
+    if device is not None and not (
+        type(device) is Device and device.device_type in abi.DEVICE_NAMES
+    ):
+        hint = "use ts.cpu(), ts.cuda(), ts.opencl() or ts.metal()"
+        raise ArgumentError(f"{device!r} is not a device that is available", hint=hint)
 
 
 class Tensor:
@@ -110,10 +198,84 @@ class Tensor:
         return self
 
 
+class GpuTensor(Tensor):
+    """`numpy()` and `np.asarray` copy it to the host, and DLPack shares it where it is."""
+
+    __slots__ = ("_memory",)
+
+    def __init__(self, memory: gpu.Memory) -> None:
+        self._memory = memory
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ArgumentError(f"a tensor on {self.device} can only be copied to the host")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        here = self.__dlpack_device__()
+        wanted = tuple(options.get("dl_device") or here)
+        if wanted == here and not options.get("copy"):
+            return self._memory.export(options.get("stream"), options.get("max_version"))
+        if options.get("copy") is False or wanted[0] not in abi.DEVICE_NAMES:
+            raise BufferError(f"a tensor on {self.device} cannot be shared with {Device(*wanted)}")
+        stream = options.get("stream") if wanted[0] == abi.CUDA else None
+        moved = tensor(self, Device(*wanted))
+        return moved.__dlpack__(stream=stream, max_version=options.get("max_version"))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = self._memory.tensor.device
+        return device.type, device.index
+
+    def __repr__(self) -> str:
+        return f"<tensorsmith.Tensor {self.dtype}{list(self.shape)}, {self.device}>"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._memory.tensor.shape[: self._memory.tensor.ndim])
+
+    @property
+    def dtype(self) -> str:
+        return abi.dtype_name(self._memory.tensor.dtype)
+
+    @property
+    def device(self) -> Device:
+        return Device(*self.__dlpack_device__())
+
+    def numpy(self) -> NDArray[Any]:
+        array = np.asarray(empty(self.shape, self.dtype))
+        gpu.copy(self._memory.use_on(0), abi.describe_array(array))
+        return array
+
+    def copyfrom(self, source: ArrayLike | Tensor) -> Tensor:
+        if self._memory.is_read_only:
+            raise ArgumentError("the tensor is read-only")
+        if (place := dlpack.gpu_of(source)) and place[0] == self.device.device_type:
+            source = other = _share_on_gpu(source)
+            if (other.shape, other.dtype) == (self.shape, self.dtype):
+                gpu.copy(other._memory.use_on(0), self._memory.use_on(0))
+                # Its framework may reuse the source as soon as this returns.
+                self.device.sync()
+                return self
+        array, wanted = as_array(source), (self.shape, abi.numpy_dtype(self.dtype), True)
+        if (array.shape, array.dtype, array.flags.c_contiguous) != wanted:
+            array = np.asarray(empty(self.shape, self.dtype).copyfrom(array))
+        gpu.copy(abi.describe_array(array), self._memory.use_on(0))
+        return self
+
+
+def _share_on_gpu(source: Any) -> GpuTensor:
+    if isinstance(source, GpuTensor):
+        return source
+    memory = gpu.Memory.share(source)
+    _element_type(abi.dtype_name(memory.tensor.dtype))
+    return GpuTensor(memory)
+
+
 def as_array(source: Any) -> NDArray[Any]:
     """`source` as an array of numbers, in its own memory where possible."""
     if hasattr(source, "__dlpack__") and not isinstance(source, np.ndarray | Tensor):
-        return dlpack.import_array(source)
+        on_gpu = dlpack.gpu_of(source)
+        return _share_on_gpu(source).numpy() if on_gpu else dlpack.import_array(source)
     try:
         array = np.asarray(source)
     except ValueError as error:
@@ -138,7 +300,7 @@ def empty(
 ) -> Tensor:
     """A dense tensor, aligned to a cache line, whose elements are not set."""
     if not isinstance(device, Device):
-        require_cpu(device)
+        require_local(device)
     element = _element_type(dtype)
     try:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Sequence) else [shape]))
@@ -151,14 +313,16 @@ def empty(
 
 def tensor(data: ArrayLike | Tensor, device: Device | None = None) -> Tensor:
     """A copy of `data` on `device`."""
-    array = as_array(data)
-    return empty(array.shape, array.dtype, device).copyfrom(array)
+    source = _share_on_gpu(data) if dlpack.gpu_of(data) else as_array(data)
+    return empty(source.shape, source.dtype, device).copyfrom(source)
 
 
 def from_dlpack(source: Any) -> Tensor:
     """A tensor that shares the memory of `source`, which is anything with `__dlpack__`."""
     if not hasattr(source, "__dlpack__"):
         raise ArgumentTypeError(f"{type(source).__name__} does not support DLPack")
+    if dlpack.gpu_of(source):
+        return _share_on_gpu(source)
     array = as_array(source)
     _element_type(array.dtype)
     return Tensor(array)

@@ -1,0 +1,159 @@
+"""A GPU's driver, reached through a library that was compiled for it, and memory on the GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import numpy as np
+
+from tensorsmith.errors import ExecutionError, LibraryError, OutOfMemoryError, ToolchainError
+from tensorsmith.runtime import abi, dlpack
+from tensorsmith.runtime.loader import Instance, recorded_error
+
+# Where the C runtime looks, on any system. If none loads, no library is built to find that out.
+_DRIVER_FILES = {
+    "cuda": ("libcuda.so.1", "libcuda.so"),
+    "opencl": (
+        "libOpenCL.so.1",
+        "libOpenCL.so",
+        "/System/Library/Frameworks/OpenCL.framework/OpenCL",
+    ),
+    "metal": ("/System/Library/Frameworks/Metal.framework/Metal",),
+}
+
+
+class Loadable(Protocol):
+    @property
+    def instance(self) -> Instance: ...
+
+
+class Driver:
+    """It keeps its library's code loaded, but none of the library's memory."""
+
+    def __init__(self, instance: Instance, table: abi.Devices) -> None:
+        self.table = table
+        self._library = instance.library
+        self._mapping = instance.mapping
+
+    def check(self, status: int) -> None:
+        if status:
+            raise recorded_error(self._library)
+
+    def info(self, index: int) -> abi.DeviceInfo:
+        info = abi.DeviceInfo(ctypes.sizeof(abi.DeviceInfo))
+        self.check(self.table.info(index, info))
+        return info
+
+    def synchronize(self, index: int) -> None:
+        self.check(self.table.synchronize(index, None))
+
+
+class Drivers:
+    """One library for each kind of GPU serves all tensors, so that they share a context."""
+
+    def __init__(self) -> None:
+        # Compiles a library without kernels. The package sets it: we cannot import the compiler.
+        self.build: Callable[[str], Loadable] | None = None
+        self._offered: weakref.WeakKeyDictionary[Loadable, str] = weakref.WeakKeyDictionary()
+        self._chosen: dict[int, Driver] = {}
+        self._choosing = threading.RLock()
+
+    def offer(self, library: Loadable, kind: str) -> None:
+        with self._choosing:
+            self._offered[library] = kind
+
+    def __getitem__(self, device_type: int) -> Driver:
+        if device_type not in self._chosen:
+            with self._choosing:
+                if device_type not in self._chosen:
+                    instance = self._load(abi.DEVICE_NAMES[device_type])
+                    assert instance.devices is not None
+                    self._chosen[device_type] = Driver(instance, instance.devices)
+        return self._chosen[device_type]
+
+    def _load(self, kind: str) -> Instance:
+        _require_driver(kind)
+        for library in [one for one, offered in self._offered.items() if offered == kind]:
+            with suppress(LibraryError):  # It may be for another machine.
+                return library.instance
+        with suppress(ImportError, ToolchainError):
+            if self.build:
+                return self.build(kind).instance
+        raise LibraryError(
+            f"without the compiler, only a library that was compiled for {kind} can reach {kind}",
+            hint="load one first",
+        )
+
+
+def _require_driver(kind: str) -> None:
+    variable = f"TENSORSMITH_{kind.upper()}_DRIVER"
+    files = [os.environ[variable]] if os.environ.get(variable) else _DRIVER_FILES[kind]
+    for file in files:
+        with suppress(OSError):
+            ctypes.CDLL(file)
+            return
+    raise ExecutionError(
+        f"there is no {kind} driver: cannot load {files[0]}",
+        hint=f"install one, or set {variable} to its path",
+    )
+
+
+drivers = Drivers()
+
+
+class Memory:
+    """A tensor's elements on a GPU. `owner` keeps `tensor` and its data alive."""
+
+    def __init__(self, tensor: abi.Tensor, owner: dlpack.Capsule | None = None) -> None:
+        self.tensor = tensor
+        self.is_read_only = bool(owner and owner.is_read_only)
+        self._owner = owner
+        self._stream = 0 if owner else None  # where work on it may be pending
+
+    @classmethod
+    def share(cls, source: Any) -> Memory:
+        in_cuda = source.__dlpack_device__()[0] == abi.CUDA
+        capsule = dlpack.Capsule.of(source, "the tensor", 0 if in_cuda else None)
+        return cls(capsule.tensor, capsule)
+
+    @classmethod
+    def allocate(cls, device: abi.Device, sizes: Sequence[int], dtype: np.dtype[Any]) -> Memory:
+        driver, data = drivers[device.type], ctypes.c_void_p()
+        length = dtype.itemsize * int(np.prod(sizes, dtype=object))
+        if max([length, *sizes]) >= 2**63:
+            raise OutOfMemoryError(f"cannot allocate {dtype}{list(sizes)}")
+        driver.check(driver.table.allocate(device.index, length, data))
+        shape = (ctypes.c_int64 * len(sizes))(*sizes)
+        self = cls(abi.Tensor(data, device, len(sizes), abi.data_type(dtype), shape))
+        weakref.finalize(self, _release, driver, device.index, data).atexit = False
+        return self
+
+    def use_on(self, stream: int) -> abi.Tensor:
+        """Make it safe to use on `stream`. The earlier one may be gone, so this waits for all."""
+        if self._stream not in (None, stream):
+            drivers[self.tensor.device.type].synchronize(self.tensor.device.index)
+        self._stream = stream
+        return self.tensor
+
+    def export(self, stream: int | None, max_version: tuple[int, int] | None) -> Any:
+        """A DLPack capsule. With the stream -1, its consumer takes care of the order."""
+        if stream != -1:
+            self.use_on(dlpack.stream_from_dlpack(stream))
+        return dlpack.export_tensor(self.tensor, self, max_version, is_read_only=self.is_read_only)
+
+
+def _release(driver: Driver, index: int, data: ctypes.c_void_p) -> None:
+    driver.table.release(index, data)
+
+
+def copy(source: abi.Tensor, destination: abi.Tensor) -> None:
+    """At least one is on a GPU."""
+    device = destination.device if source.device.type == abi.CPU else source.device
+    driver = drivers[device.type]
+    driver.check(driver.table.copy(source, destination, None))
