@@ -38,6 +38,11 @@ def load_contents(data: bytes | memoryview, threads: int | None = None) -> Modul
         return load_module(folder / "library", threads=threads)
 
 
+def with_threads(module: Module, threads: int) -> Module:
+    """The same library, without what the compiler keeps beside it."""
+    return Module(os.fdopen(os.dup(module._image.file.fileno()), "rb"), "the library", threads)
+
+
 def also(error: Error, theirs: type[Exception], *arguments: Any) -> Error:
     """`error` as an exception that a handler of `theirs` catches too. `arguments` set that up."""
     if isinstance(error, theirs):

@@ -93,7 +93,7 @@ def _require_ranges(
                 # A derived `Dim` is a multiple of its root, plus an offset.
                 offset, factor = int(expr.subs(symbol, 0)), int(expr.coeff(symbol))
                 symbols[str(symbol)] = (size - offset) // factor
-        wanted = _evaluate(ast.parse(str(expr), mode="eval").body, symbols)
+        wanted = evaluate(ast.parse(str(expr), mode="eval").body, symbols)
         message = f"{what} is {{}}, but the program was exported for {{}}"
         sizing.require(size == wanted, message, size, wanted)
 
@@ -110,7 +110,7 @@ def _require_guard(code: str, inputs: Mapping[str, Any], sizing: Sizing) -> None
 
     try:
         text = _SIZE.sub(name, code)
-        condition = _evaluate(ast.parse(text, mode="eval").body, sizes)
+        condition = evaluate(ast.parse(text, mode="eval").body, sizes)
     except (KeyError, IndexError, SyntaxError):
         raise UnsupportedError(
             f"the program holds only if {code}, which cannot be checked",
@@ -129,9 +129,11 @@ def _argument(path: str, inputs: Mapping[str, Any]) -> Any:
     return inputs[name if name in inputs else "_".join(rest)]
 
 
-def _evaluate(tree: ast.expr, sizes: Mapping[str, Dim]) -> Any:
+def evaluate(tree: ast.expr, sizes: Mapping[str, Dim]) -> Any:
+    """A formula of PyTorch's over `sizes`. What is unknown in it raises a `KeyError`."""
+
     def of(*parts: ast.expr) -> list[Any]:
-        return [_evaluate(part, sizes) for part in parts]
+        return [evaluate(part, sizes) for part in parts]
 
     match tree:
         case ast.Constant(int() | float() as number):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ def label(node: torch.fx.Node) -> str:
     return "/".join([*paths[-1:], node.name])
 
 
-def _operator_name(node: torch.fx.Node) -> str:
+def operator_name(node: torch.fx.Node) -> str:
     target: Any = node.target
     name = str(target) if hasattr(target, "namespace") else target.__name__
     return str(name).removesuffix(".default")
@@ -49,7 +49,7 @@ def refuse_unsupported(module: torch.fx.GraphModule) -> None:
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             if node.op == "call_function" and _converter(node) is None:
-                name = _operator_name(node) + (" of complex numbers" if _is_complex(node) else "")
+                name = operator_name(node) + (" of complex numbers" if _is_complex(node) else "")
                 missing.setdefault(name, []).append(label(node))
     if missing:
         raise UnsupportedError(
@@ -69,13 +69,20 @@ def interpret(module: torch.fx.GraphModule, arguments: Sequence[Any], region: Re
         if node.op == "get_attr":
             values[node] = module.get_submodule(node.target)
         elif node.op == "call_function":
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            origin = f"{_operator_name(node)} {label(node)!r}"
-            with originating_in(origin), region.graph.labelled(label(node)):
-                call = Call(node, region)
-                values[node] = _conform(call, _converter(node)(call, *args, **kwargs))
+            values[node] = convert(node, values.__getitem__, region)
     results = torch.fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(results) if isinstance(results, Sequence) else [results]
+
+
+def convert(node: torch.fx.Node, value_of: Callable[[torch.fx.Node], Any], region: Region) -> Any:
+    """Add one call to the graph of `region`."""
+    origin = f"{operator_name(node)} {label(node)!r}"
+    with originating_in(origin), region.graph.labelled(label(node)):
+        if (converter := _converter(node)) is None:
+            raise UnsupportedError("the operator is not supported")
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), value_of)
+        call = Call(node, region)
+        return _conform(call, converter(call, *args, **kwargs))
 
 
 def _conform(call: Call, result: Any) -> Any:

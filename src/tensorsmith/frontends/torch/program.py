@@ -118,11 +118,16 @@ def load(path: StrPath) -> ExportedProgram:
             logger.disabled = was_disabled
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
-    """`program` without mutation, and with only the operators that we lack broken down."""
+def decompositions() -> dict[Any, Any]:
+    """PyTorch's rules for breaking down the operators that we lack."""
     table = torch.export.default_decompositions().materialize()
     kept = CONVERTERS | COMPLEX_CONVERTERS
-    table = {op: rule for op, rule in table.items() if op not in kept}
+    return {op: rule for op, rule in table.items() if op not in kept}
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """`program` without mutation, and with only the operators that we lack broken down."""
+    table = decompositions()
     with _reporting(UnsupportedError, "PyTorch cannot decompose the program"):
         result: ExportedProgram = program.run_decompositions(table | recurrent.DECOMPOSITIONS)
     return result

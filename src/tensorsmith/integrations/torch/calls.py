@@ -130,3 +130,13 @@ def _resolved(inputs: Sequence[Any], value_of: Callable[[Any], int]) -> list[Any
 
 def _adopt(result: Any) -> torch.Tensor:
     return torch.from_dlpack(export_array(result) if hasattr(result, "flags") else result)
+
+
+def remember(ctx: Any, inputs: Sequence[Any]) -> None:
+    """Keep tensors and numbers for the backward pass."""
+    ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in inputs))
+    ctx.numbers = [None if torch.is_tensor(x) else x for x in inputs]
+
+
+def recall(ctx: Any) -> list[Any]:
+    return [n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]

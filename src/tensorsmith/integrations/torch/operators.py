@@ -15,7 +15,7 @@ from tensorsmith.codegen.cache import content_key
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from tensorsmith.files import StrPath
 from tensorsmith.integrations import libraries
-from tensorsmith.integrations.torch.calls import Caller
+from tensorsmith.integrations.torch.calls import Caller, recall, remember
 from tensorsmith.runtime import module as runtime
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.module import Function
@@ -170,10 +170,9 @@ def _register_autograd(op: Any, function: Function, backward: Function | None) -
     sources, results = _differentiable(function.inputs), _differentiable(function.outputs)
     derivative = backward and _define(backward, None, None, None)
 
-    def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    def prepare(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         if derivative:
-            ctx.save_for_backward(*(x if torch.is_tensor(x) else None for x in inputs))
-            ctx.numbers = [None if torch.is_tensor(x) else x for x in inputs]
+            remember(ctx, inputs)
 
     def differentiate(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if not derivative:
@@ -181,14 +180,11 @@ def _register_autograd(op: Any, function: Function, backward: Function | None) -
                 f"{function.name} has no backward function",
                 hint="pass `backward`, or call it under torch.no_grad()",
             )
-        inputs = [
-            n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)
-        ]
-        found = derivative(*inputs, *(gradients[at] for at in results))
+        found = derivative(*recall(ctx), *(gradients[at] for at in results))
         by_position = dict(zip(sources, found if sources[1:] else [found], strict=True))
         return tuple(
             by_position.get(at) if wanted else None
             for at, wanted in enumerate(ctx.needs_input_grad)
         )
 
-    torch.library.register_autograd(op, differentiate, setup_context=remember, lib=_NAMESPACE)
+    torch.library.register_autograd(op, differentiate, setup_context=prepare, lib=_NAMESPACE)

@@ -1,0 +1,242 @@
+import copy
+import logging
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import assert_close
+
+torch = pytest.importorskip("torch")
+integration = pytest.importorskip("tensorsmith.integrations.torch")
+nn, F = torch.nn, torch.nn.functional
+
+pytestmark = pytest.mark.filterwarnings("error::tensorsmith.integrations.torch.FallbackWarning")
+
+
+@pytest.fixture(autouse=True)
+def builds(caplog):
+    """Gives the messages about the libraries that were compiled so far."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    caplog.set_level(logging.INFO, "tensorsmith")
+    return lambda: [text for text in caplog.messages if text.startswith("compiling")]
+
+
+def compiled(model, **options):
+    """The entry point is read from the source, so the package need not be installed."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["torch_dynamo_backends"]["tensorsmith"]
+    return torch.compile(model, backend=EntryPoint("", value, "").load(), **options)
+
+
+def assert_like_eager(run, model, *inputs):
+    with torch.no_grad():
+        found, expected = run(*copy.deepcopy(inputs)), model(*copy.deepcopy(inputs))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, check_stride=True)
+
+
+def convolutional():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
+    model[1].running_mean.normal_()
+    return model.eval()
+
+
+def test_a_model_is_one_library(builds):
+    model = convolutional()
+    run = compiled(model)
+    for _ in range(2):
+        assert_like_eager(run, model, torch.randn(2, 3, 8, 8))
+    assert [text.endswith("with 6 weights") for text in builds()] == [True]
+
+
+def test_what_cannot_be_compiled_stays_and_is_reported(builds):
+    weight = nn.Parameter(torch.randn(3, 3))
+
+    def model(x):
+        side = x.sin()
+        return torch.linalg.matrix_exp(x @ weight).tanh() @ weight.exp().T + side
+
+    with pytest.warns(integration.FallbackWarning, match=r"1 of \d+ op.*\n.*linalg_matrix_exp"):
+        assert_like_eager(compiled(model), model, torch.randn(3, 3) / 2)
+    assert len(builds()) == 2
+
+
+def reloaded(layer):
+    layer.load_state_dict(nn.Linear(3, 2).state_dict())
+
+
+def reassigned(layer):
+    layer.weight = nn.Parameter(torch.randn(2, 3))
+
+
+def swapped(layer):
+    layer.weight.data = torch.randn(2, 3)
+
+
+def through_data(layer):
+    layer.weight.data[1, 2] += 1
+
+
+def through_numpy(layer):
+    layer.weight.detach().numpy()[0, 1] += 1
+
+
+def through_dlpack(layer):
+    np.from_dlpack(layer.weight.detach())[0, 1] += 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        through_data,
+        *(
+            pytest.param(change, marks=pytest.mark.slow)
+            for change in (reloaded, reassigned, swapped, through_numpy, through_dlpack)
+        ),
+    ],
+)
+def test_changed_weights_are_noticed(builds, change):
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    run = compiled(layer)
+    for _ in range(5):
+        with torch.no_grad():
+            found = run(x)
+        # PyTorch's own kernels could disturb what is watched, so NumPy is the reference.
+        weight, bias = (np.float32(p.tolist()) for p in layer.parameters())
+        assert_close(found, x.numpy() @ weight.T + bias)
+        change(layer)
+    assert len(builds()) == 3  # The third takes the restless weights as inputs.
+
+
+@pytest.mark.slow
+def test_weights_in_memory_that_others_write(builds):
+    array = np.ones((2, 3), "float32")
+    with torch.inference_mode():
+        layer = nn.Linear(3, 2)
+        layer.weight = nn.Parameter(torch.from_numpy(array))
+        run, x = compiled(layer), torch.randn(4, 3)
+        for change in (lambda: None, lambda: None, lambda: array.fill(2), layer.bias.zero_):
+            change()
+            assert_like_eager(run, layer, x)
+    assert len(builds()) == 3
+
+
+@pytest.mark.slow
+def test_each_reader_of_a_weight_notices(builds):
+    weight, x = nn.Parameter(torch.ones(3)), torch.randn(3)
+    models = [lambda x: x * weight, lambda x: x + weight]
+    runs = [compiled(model) for model in models]
+    for _ in range(2):
+        for run, model in zip(runs, models, strict=True):
+            assert_like_eager(run, model, x)
+        weight.data.mul_(3)
+    assert len(builds()) == 4
+
+
+@pytest.mark.slow
+def test_modules_of_one_class_keep_their_own_weights(builds):
+    layers, x = [nn.Linear(3, 2) for _ in range(3)], torch.randn(4, 3)
+    runs = [compiled(layer) for layer in layers]
+    for run, layer in [*zip(runs, layers, strict=True)] * 2:
+        assert_like_eager(run, layer, x)
+    assert [text.endswith("with 2 weights") for text in builds()] == [True] * 3
+
+
+@pytest.mark.slow
+def test_open_sizes_need_one_library(builds):
+    attention = nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    features = convolutional()
+
+    def model(image):
+        x = features(image).flatten(2).transpose(1, 2).repeat(1, 1, 2)
+        x = F.layer_norm(x + torch.arange(x.shape[1])[:, None], (8,))
+        return attention(x, x, x, need_weights=False)[0], x.shape[1] + 1
+
+    run = compiled(model, dynamic=True)
+    for shape in [(2, 3, 10, 12), (5, 3, 14, 9)]:
+        with torch.no_grad():
+            x = torch.randn(shape)
+            torch.testing.assert_close(run(x), model(x), rtol=1e-4, atol=1e-5)
+    assert len(builds()) == 1
+
+
+@pytest.mark.slow
+def test_layouts_aliases_and_mutation(builds):
+    features, count = convolutional(), nn.Module()
+    count.register_buffer("calls", torch.zeros(()))
+
+    def model(x):
+        count.calls += 1
+        y = features(x.mul_(2))
+        y[:, 0] = 7
+        return y, y.permute(0, 2, 3, 1).view(-1, 4), x[0]
+
+    def image():
+        torch.manual_seed(1)
+        return torch.randn(1, 3, 8, 8).to(memory_format=torch.channels_last)
+
+    run = compiled(model)
+    for _ in range(3):
+        with torch.no_grad():
+            found = run(x := image())
+    with torch.no_grad():
+        torch.testing.assert_close(found, model(doubled := image()), rtol=1e-4, atol=1e-5)
+    assert found[0].is_contiguous(memory_format=torch.channels_last)
+    assert [y.data_ptr() for y in found[1:]] == [found[0].data_ptr(), x.data_ptr()]
+    assert torch.equal(x, doubled)
+    assert (count.calls.item(), len(builds())) == (4, 1)
+
+
+@pytest.mark.slow
+def test_graph_breaks_random_numbers_and_sizes_from_data(builds):
+    def model(x):
+        noise = torch.rand(3)
+        x = x.exp() + torch.rand(3)
+        if x.sum() > 0:
+            x = x[x > 1].square().sum() * noise
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x + torch.tensor([1.0, 2, 3]),))
+
+    x, results = torch.randn(3), []
+    with pytest.warns(integration.FallbackWarning, match="rand"):
+        for run in (model, compiled(model)):
+            torch.manual_seed(1)
+            results.append(run(x))
+    torch.testing.assert_close(*results)
+    assert builds()
+
+
+@pytest.mark.slow
+def test_gradients_are_right_without_no_grad(builds):
+    model, x = convolutional(), torch.randn(2, 3, 8, 8, requires_grad=True)
+    sources = [x, *model.parameters()]
+    found, expected = (run(x).relu_().square().sum() for run in (compiled(model), model))
+    assert len(builds()) == 1
+    for _ in range(2):
+        found, expected = (
+            torch.autograd.grad(y, sources, create_graph=True) for y in (found, expected)
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        found, expected = (sum(g.square().sum() for g in y) / 1e4 for y in (found, expected))
+
+
+@pytest.mark.slow
+def test_training_stays_in_torch(builds):
+    model, x = convolutional().train(), torch.randn(2, 3, 8, 8)
+    twin = copy.deepcopy(model)
+    with pytest.warns(integration.FallbackWarning, match="a whole graph"):
+        compiled(model)(x).sum().backward()
+    twin(x).sum().backward()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+    assert not builds()
+
+
+@pytest.mark.slow
+def test_options(builds):
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    assert_like_eager(compiled(layer, options={"freeze": False, "threads": 1}), layer, x)
+    assert builds()[0].endswith("with 0 weights")
+    with pytest.raises(RuntimeError, match="no option 'fast'; the options are threads"):
+        compiled(layer, options={"fast": True})(x)
