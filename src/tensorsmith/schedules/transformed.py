@@ -78,6 +78,8 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     work = product.rows * right_elements // machine.lanes(dtype)
 
     blocks, tile = store.split(_tile_loop(chain), count)
+    # Only the innermost split of an open size has a tail, so all blocks now share their code.
+    tile, _ = store.split(tile, 1)
     within = [axis for axis in store.leaves if axis not in {chain.column, blocks, tile}]
     panels, columns = store.split(chain.column, machine.panel_bytes // dtype.size)
     vectors, lane = store.split(columns, machine.lanes(dtype))
