@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError
-from tensorsmith.ir.build import call, cast, const, maximum, minimum, select
+from tensorsmith.ir.build import call, cast, const, maximum, minimum, reinterpret, select
 from tensorsmith.ir.dtype import FLOAT32, INT32, UINT8, DType, as_dtype
 from tensorsmith.ir.expr import Expr
 from tensorsmith.ir.sizes import ceil_divide, product, same_size
@@ -21,6 +21,9 @@ from tensorsmith.ops.broadcasting import elementwise
 from tensorsmith.ops.operator import Operator, operator, require_equal
 from tensorsmith.ops.precision import converted, working_dtype
 from tensorsmith.ops.validate import common_dtype, normal_axis, require_float, require_rank
+
+# Floats of this size are whole numbers, so adding it rounds, and leaves the result in the low bits.
+_ROUNDER = 1.5 * 2**23
 
 
 def _entry(table: Tensor, x: Tensor, indices: Sequence[Expr], axis: int, block: int) -> Expr:
@@ -72,6 +75,21 @@ def quantize(
         return cast(dtype, level)
 
     return compute(x.shape, element, "quantize")
+
+
+@operator
+def requantize(
+    x: Tensor, factor: Tensor, zero_point: Tensor | None, dtype: DType, *, rectify: bool
+) -> Tensor:
+    """`quantize` to 8 bits by the inverse of one scale, after a ReLU if `rectify`. It takes a
+    third of the instructions, and a NaN gives some level or other."""
+
+    def element(value: Expr, inverse: Expr, zero: Expr | int) -> Expr:
+        low, high = (_ROUNDER + end - cast(FLOAT32, zero) for end in dtype.limits)
+        level = minimum(maximum(value * inverse + _ROUNDER, _ROUNDER if rectify else low), high)
+        return cast(dtype, reinterpret(INT32, level) + cast(INT32, zero))
+
+    return elementwise("requantize", element, x, factor, 0 if zero_point is None else zero_point)
 
 
 @operator

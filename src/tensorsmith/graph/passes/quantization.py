@@ -21,20 +21,30 @@ from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32, INT32
 from tensorsmith.ir.sizes import product, same_size
 from tensorsmith.ops.convolution import add_bias
-from tensorsmith.ops.quantization import centre, dequantize, pool_levels, quantize
+from tensorsmith.ops.quantization import centre, dequantize, pool_levels, quantize, requantize
 
 _LARGEST_LEVEL = 255
 
 
 def fold_quantization(graph: Graph) -> Graph:
-    if not any(node.operator is dequantize for node in graph.nodes):
+    if not any(node.operator in (quantize, dequantize) for node in graph.nodes):
         return graph
+    # Sums of products have no prescribed rounding, so what follows them need not divide exactly.
+    inexact: set[Value] = set()
 
-    def rule(node: Node, arguments: dict[str, Any]) -> Value | None:
-        if node.operator is quantize:
-            return _unchanged_levels(node, arguments)
-        if node.operator in (ops.conv, ops.matmul):
+    def rule(node: Node, arguments: dict[str, Any]) -> Any:
+        is_product = node.operator in (ops.conv, ops.matmul)
+        if is_product or not inexact.isdisjoint(node.inputs):
+            inexact.update(node.outputs)
+        if is_product:
             return _integer_product(node, arguments)
+        if node.operator is quantize:
+            unchanged = _unchanged_levels(node, arguments)
+            return unchanged or (
+                _requantized(node, arguments) if node.inputs[0] in inexact else None
+            )
+        if node.operator is dequantize and _number(arguments["zero_point"], 1) == 0:
+            return dequantize(**{**arguments, "zero_point": None})
         if node.operator in (ops.average_pool, ops.mean):
             return _integer_average(node, arguments)
         return None
@@ -78,8 +88,10 @@ def _is_view(node: Node) -> bool:
 
 def _number(value: Value | None, default: float) -> float | None:
     """The one element of `value`, if that is constant."""
-    data = np.array(default) if value is None else constant_value(value)
-    return float(data.item()) if data is not None and data.size == 1 else None
+    if value is None:
+        return default
+    data = constant_value(value) if same_size(product(value.shape), 1) else None
+    return None if data is None else float(data.item())
 
 
 def _unchanged_levels(node: Node, arguments: dict[str, Any]) -> Value | None:
@@ -87,12 +99,30 @@ def _unchanged_levels(node: Node, arguments: dict[str, Any]) -> Value | None:
     source = _Activation.behind(arguments["x"], lambda n: _is_view(n) or n.operator is ops.max_pool)
     if source is None or source.levels.dtype is not node.outputs[0].dtype:
         return None
-    scale, zero = _number(arguments["scale"], 1), _number(arguments["zero_point"], 0)
-    limits = np.finfo(np.float32)
-    if scale is None or zero is None or not limits.tiny < scale < limits.max / _LARGEST_LEVEL:
+    same = _constant_parameters(arguments["scale"], arguments["zero_point"])
+    return (
+        source.levels if same and same == _constant_parameters(source.scale, source.zero) else None
+    )
+
+
+def _constant_parameters(scale: Value | None, zero: Value | None) -> tuple[float, float] | None:
+    """A scale and a zero point for a whole tensor, unless the scale is extreme or negative."""
+    step, level, limits = _number(scale, 1), _number(zero, 0), np.finfo(np.float32)
+    if step is None or level is None or not limits.tiny < step < limits.max / _LARGEST_LEVEL:
         return None
-    is_same = (scale, zero) == (_number(source.scale, 1), _number(source.zero, 0))
-    return source.levels if is_same else None
+    return step, level
+
+
+def _requantized(node: Node, arguments: dict[str, Any]) -> Any:
+    x, dtype = arguments["x"], node.outputs[0].dtype
+    parameters = _constant_parameters(arguments["scale"], arguments["zero_point"])
+    if parameters is None or dtype.bits != 8 or x.dtype is not FLOAT32:
+        return None
+    scale, zero = parameters
+    if rectify := x.producer is not None and x.producer.operator is ops.relu:
+        (x,) = x.producer.inputs
+    factor, zero_point = np.array(1 / scale, np.float32), np.array(zero, dtype.numpy)
+    return requantize(x, factor, zero_point if zero else None, dtype, rectify=rectify)
 
 
 def _integer_average(node: Node, arguments: dict[str, Any]) -> Any:
