@@ -1,0 +1,107 @@
+"""Writes quantisation into a graph, as the pairs that the compiler folds into integer kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorsmith import ops
+from tensorsmith.graph.graph import Graph, Node, Value
+from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.rewrite import rewrite, users
+from tensorsmith.ops.logic import where
+from tensorsmith.ops.quantization import dequantize, quantize
+from tensorsmith.quantize.calibration import Calibration, Grid
+from tensorsmith.quantize.data import Batch
+from tensorsmith.quantize.layers import Layer
+from tensorsmith.quantize.weights import Rounded, round_weights
+
+
+class Insertion:
+    """Makes the versions of a float `graph` in which some of its `layers` are quantised."""
+
+    def __init__(self, graph: Graph, layers: Sequence[Layer], calibration: Calibration) -> None:
+        self._graph = graph
+        self._layers = {layer.node: layer for layer in layers}
+        self._grids = calibration.grids
+        self._weights = {layer: round_weights(layer, calibration.means[layer]) for layer in layers}
+        self._readers = users(graph)
+        prefix = "/" * max(len(value.name) for value in graph.inputs)
+        switched = (*layers, *self._stored_as_levels(layers))
+        self._switch_names = {thing: f"{prefix}{at}" for at, thing in enumerate(switched)}
+
+    def fixed(self, chosen: Collection[Layer]) -> Graph:
+        return self._rewritten(chosen, switchable=False)
+
+    def switchable(self, candidates: Collection[Layer]) -> Graph:
+        """A graph with both forms of each of `candidates`, and inputs that choose between them."""
+        return self._rewritten(candidates, switchable=True)
+
+    def switches(self, graph: Graph, chosen: Collection[Layer]) -> Batch:
+        """The inputs with which the `switchable` graph computes what `fixed(chosen)` does."""
+        on, present = {*chosen, *self._stored_as_levels(chosen)}, {x.name for x in graph.inputs}
+        names = self._switch_names.items()
+        return {name: np.array(thing in on) for thing, name in names if name in present}
+
+    def _rewritten(self, chosen: Collection[Layer], *, switchable: bool) -> Graph:
+        new, stored = self._graph.sibling(), self._stored_as_levels(chosen)
+
+        def either(thing: Layer | Value, quantized: Value, plain: Any) -> Any:
+            if not switchable:
+                return quantized
+            return where(new.input(self._switch_names[thing], (), "bool"), quantized, plain)
+
+        def rule(node: Node, arguments: dict[str, Any]) -> Any:
+            layer, output = self._layers.get(node), node.outputs[0]
+            if layer not in chosen and output not in stored:
+                return None
+            result = node.operator(**arguments)
+            if layer is not None and layer in chosen:
+                grid, weights = self._grids[layer.input], self._weights[layer]
+                result = either(layer, _quantized_layer(layer, arguments, grid, weights), result)
+            if output in stored:
+                result = either(output, _on_grid(result, stored[output]), result)
+            return result
+
+        return rewrite(self._graph, rule, new)
+
+    def _stored_as_levels(self, chosen: Collection[Layer]) -> Mapping[Value, Grid]:
+        """The activations that are quantised as soon as they are made, for all their readers.
+
+        Between convolutions that halves the traffic of a residual. A transformer's residuals are
+        too sensitive for it.
+        """
+        stored: dict[Value, Grid] = {}
+        for layer in chosen:
+            value, readers = layer.input, self._readers[layer.input]
+            others = [reader for reader in readers if self._layers.get(reader) not in chosen]
+            if others and not (layer.is_conv and all(map(_is_addition, others))):
+                continue
+            while (node := value.producer) and len(node.outputs) == 1 and not node.subgraphs:
+                stored[value] = self._grids[layer.input]
+                moves = pattern(node).view is not None or node.operator is ops.max_pool
+                if not moves or len(node.inputs) > 1 or len(self._readers[node.inputs[0]]) > 1:
+                    break
+                (value,) = node.inputs
+        return stored
+
+
+def _is_addition(reader: Node | None) -> bool:
+    return reader is not None and reader.operator is ops.add
+
+
+def _on_grid(x: Value, grid: Grid) -> Any:
+    scale, zero = np.array(grid.scale, np.float32), np.array(grid.zero, np.uint8)
+    return dequantize(quantize(x, scale, zero, "uint8"), scale, zero)
+
+
+def _quantized_layer(layer: Layer, arguments: dict[str, Any], grid: Grid, rounded: Rounded) -> Any:
+    x, weight, *bias = (value for _, value in layer.node.operator.operands(arguments))
+    levels = x.graph.shared_constant(rounded.levels, weight.name)
+    x, weight = _on_grid(x, grid), dequantize(levels, rounded.scales, axis=int(not layer.is_conv))
+    shift = (bias[0].data if bias else 0) - rounded.drift
+    if layer.is_conv:
+        return ops.conv(**{**arguments, "x": x, "weight": weight, "bias": shift})
+    return x @ weight + shift
