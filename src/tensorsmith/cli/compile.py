@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import tensorsmith as ts
+from tensorsmith.cli import quantization
 from tensorsmith.cli.display import format_bytes, printable, showing_progress
 from tensorsmith.cli.inputs import Constants, read_constants
 from tensorsmith.cli.options import Shapes, parse_shapes
@@ -42,26 +43,36 @@ def command(
         bool, typer.Option(help="Faster 3x3 convolutions, which spread a NaN over a 4x4 tile.")
     ] = True,
     tuning: TuningLog = None,
+    quantize: quantization.Quantize = None,
+    calibration: quantization.Calibration = None,
+    mixed: quantization.Mixed = True,
+    max_error: quantization.MaxError = None,
+    keep: quantization.Keep = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but errors.")] = False,
 ) -> None:
     """Compile a model into a library."""
+    from tensorsmith.frontends import import_model
+
     start = time.perf_counter()
+    quantization.require_consistent(quantize, calibration, mixed, max_error, keep)
     output = output or Path(f"{model.stem}.so")
     for path in filter(None, (output, params, graph)):
         if path.exists() and model.exists() and path.samefile(model):
             raise ArgumentError(f"the output {path} would replace the model")
         require_writable(path)
     with showing_progress(quiet=quiet) as progress:
-        module = ts.compile(
-            model,
-            ts.Target(target, cpu=cpu),
-            shapes=parse_shapes(shape),
-            constants=read_constants(constant),
-            winograd=winograd,
-            tuning=tuning,
-            progress=progress,
-        )
+        machine, report = ts.Target(target, cpu=cpu), None
+        progress("reading", 0, 1)
+        source = import_model(model, parse_shapes(shape), read_constants(constant))
+        if calibration:
+            result = quantization.quantized(
+                source, machine, calibration, mixed, max_error, keep, progress
+            )
+            source, report = result.graph, result.report
+        module = ts.compile(source, machine, winograd=winograd, tuning=tuning, progress=progress)
         module.export_library(output, params=params, graph=graph)
     if not quiet:
+        if report:
+            print(report)
         size, seconds = format_bytes(output.stat().st_size), time.perf_counter() - start
         print(printable(f"wrote {output} ({size}) in {seconds:.1f} s"))

@@ -30,8 +30,11 @@ def read_model(
     from tensorsmith.profiling.inputs import complete_inputs
 
     graph = import_model(path, parse_shapes(shapes))
-    parameters = [
+    return graph, complete_inputs(graph, read_inputs(inputs, parameters_of(graph)))
+
+
+def parameters_of(graph: Graph) -> list[Parameter]:
+    return [
         Parameter(x.name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
         for x in graph.inputs
     ]
-    return graph, complete_inputs(graph, read_inputs(inputs, parameters))

@@ -27,6 +27,7 @@ from tensorsmith.quantize.layers import Layer, find_layers
 from tensorsmith.quantize.report import Report, Verdict
 from tensorsmith.target import Target, as_target
 
+MAX_ERROR = 0.05
 _TIMING_ROUNDS = 7
 _ROUND_MILLISECONDS = 20
 
@@ -46,7 +47,7 @@ def quantize(
     target: str | Target = "cpu",
     *,
     mixed: bool = True,
-    max_error: float = 0.05,
+    max_error: float = MAX_ERROR,
     keep: Collection[str] = (),
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     constants: Mapping[str, Any] | None = None,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,6 @@ from tensorsmith.driver.compile import compile  # noqa: A004
 from tensorsmith.driver.module import Progress
 from tensorsmith.errors import ArgumentError, originating_in
 from tensorsmith.graph.graph import Graph, Value
-from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.quantize.data import Batch
 from tensorsmith.quantize.layers import Layer
 
@@ -86,13 +86,9 @@ def calibrate(
 
 def _with_taps(graph: Graph, values: Sequence[Value]) -> Graph:
     """A copy of `graph` that gives `values` after its own outputs."""
-    own = graph.outputs
-    everything = (*own.values(), *values)
-    graph.outputs = {str(at): value for at, value in enumerate(everything)}
-    try:
-        return rewrite(graph)
-    finally:
-        graph.outputs = own
+    tapped = copy.copy(graph)
+    tapped.outputs = {str(at): x for at, x in enumerate((*graph.outputs.values(), *values))}
+    return tapped
 
 
 def _histogram(array: NDArray[Any], low: float, high: float) -> NDArray[Any]:
