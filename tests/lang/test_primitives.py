@@ -107,7 +107,8 @@ def test_a_gpu_schedule_runs_on_the_cpu():
     s[shared].bind(shared.op.axis[0], te.thread_axis("threadIdx.x"))
     function = ts.lower(s, [A, B, C])
     bound = [(loop.thread, loop.kind) for loop in statements(function, For) if loop.thread]
-    threads = [(f"threadIdx.{d}", "serial") for d in "xxy"]
+    # After the reduction, a tree of four steps joins the twelve threads.
+    threads = [(f"threadIdx.{d}", "serial") for d in "xxy" + "y" * 4]
     assert bound == [("blockIdx.x", "parallel"), *threads]
     check_matmul(function, (9, 20, 12), (0, 20, 12))
 

@@ -12,7 +12,6 @@ from tensorsmith.codegen.c_support import Support, quote
 from tensorsmith.errors import InternalError
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.dtype import INDEX, UINT8, DType
-from tensorsmith.ir.expansions import expand
 from tensorsmith.ir.expr import (
     ONE,
     Binary,
@@ -40,7 +39,7 @@ unix unsigned void volatile while NULL""".split()  # noqa: SIM905
 # Our own names, vector types, and the shapes of standard types and macros.
 _CLAIMED = re.compile(r"ts_|TS|kernel_|[fiu]\d+x\d+u?$|.*_t$|[A-Z0-9]+_[A-Z0-9_]*[A-Z]$")
 
-_ADDITIVE, _MULTIPLICATIVE, _UNARY = 2, 3, 4
+ADDITIVE, MULTIPLICATIVE, UNARY = 2, 3, 4
 
 
 class CNames(Names):
@@ -112,7 +111,7 @@ class ExprPrinter:
     def store(self, buffer: Buffer, index: Expr, value: Expr) -> None:
         text = self(value)
         if isinstance(index, Ramp) and index.stride is not ONE:
-            lanes, base = self.temporary(value, text), self(index.base, _ADDITIVE)
+            lanes, base = self.temporary(value, text), self(index.base, ADDITIVE)
             stride, sign = self._wide(index.stride), "-" if value.dtype.kind == "bool" else ""
             for at in range(index.lanes):
                 self._out.add(
@@ -124,7 +123,7 @@ class ExprPrinter:
         self._out.add(f"{self.element(buffer, index)} = {text};")
 
     def check(self, condition: Expr, failure: str, message: str, details: Sequence[Expr]) -> None:
-        test = self(condition, _UNARY)
+        test = self(condition, UNARY)
         values = f"(const int64_t[]){{{', '.join(map(self, details))}}}" if details else "0"
         fail = f"ts_fail(context, {quote(failure)}, {quote(message)}, {values})"
         self._out.add(f"if (TS_UNLIKELY(!{test})) return {fail};")
@@ -137,7 +136,7 @@ class ExprPrinter:
 
     def _wide(self, index: Expr) -> str:
         """`index` as an operand that makes C compute in 64 bits. A literal would be an `int`."""
-        text = self(index, _UNARY)
+        text = self(index, UNARY)
         return f"(int64_t){text}" if isinstance(index, Const) else text
 
     def _expanded(self, body: Expr) -> list[str]:
@@ -147,31 +146,31 @@ class ExprPrinter:
         return out.lines
 
     def _apply(self, function: str, operands: Sequence[Expr]) -> tuple[str, int]:
-        return f"{function}({', '.join(map(self, operands))})", _UNARY
+        return f"{function}({', '.join(map(self, operands))})", UNARY
 
     def _render(self, expr: Expr) -> tuple[str, int]:
         support, dtype = self._support, expr.dtype
-        if (expansion := expand(expr)) is not None:
+        if (expansion := support.expand(expr)) is not None:
             function = support.expansion(expr, lambda: self._expanded(expansion))
             return self._apply(function, expr.children)
         match expr:
             case Const(value):
                 text = support.literal(value, dtype)
-                return text, 0 if text.startswith("-") else _UNARY
+                return text, 0 if text.startswith("-") else UNARY
             case Var():
-                return self.name(expr), _UNARY
+                return self.name(expr), UNARY
             case Load(buffer, (index,)):
                 text = self.element(buffer, index)
                 if dtype.kind == "bool":
                     text = f"{support.cast(UINT8.with_lanes(dtype.lanes), dtype)}({text})"
-                return text, _UNARY
+                return text, UNARY
             case Binary():
                 return self._binary(expr)
             case Compare(op, left, right):
                 sign = "-" if left.dtype.kind == "bool" and dtype.lanes > 1 else ""
-                level = _UNARY if sign else _ADDITIVE
+                level = UNARY if sign else ADDITIVE
                 text = f"{sign}{self(left, level)} {op} {sign}{self(right, level)}"
-                return (text, 1) if dtype.lanes == 1 else (support.mask(text, left.dtype), _UNARY)
+                return (text, 1) if dtype.lanes == 1 else (support.mask(text, left.dtype), UNARY)
             case Select(condition) if condition.dtype.lanes > 1:
                 return self._apply(support.blend(dtype), expr.children)
             case Select():
@@ -179,14 +178,14 @@ class ExprPrinter:
             case Cast(_, value):
                 return self._apply(support.cast(value.dtype, dtype), [value])
             case Call(_, function, (parameter, axis)) if function == ARGUMENT_SIZE:
-                return f"frame->arguments[{self(parameter)}].shape[{self(axis)}]", _UNARY
+                return f"frame->arguments[{self(parameter)}].shape[{self(axis)}]", UNARY
             case Call(_, function, arguments):
                 return self._apply(
                     support.call(function, dtype, [a.dtype for a in arguments]), arguments
                 )
             case Checked(value, condition, failure, message, details):
                 self.check(condition, failure, message, details)
-                return self(value, _UNARY), _UNARY
+                return self(value, UNARY), UNARY
             case Broadcast(value):
                 return self._apply(support.broadcast(dtype), [value])
             case Ramp(base, stride, lanes):
@@ -194,21 +193,21 @@ class ExprPrinter:
                 first, step = (
                     self._apply(support.broadcast(dtype), [x])[0] for x in (base, stride)
                 )
-                return f"{first} + {step} * {steps}", _ADDITIVE
+                return f"{first} + {step} * {steps}", ADDITIVE
             case Pack(elements):
-                return support.vector(dtype, list(map(self, elements))), _UNARY
+                return support.vector(dtype, list(map(self, elements))), UNARY
         raise InternalError(f"cannot print `{expr}` as C")
 
     def _binary(self, expr: Binary) -> tuple[str, int]:
         op, left, right, dtype = expr.op, expr.left, expr.right, expr.dtype
         if op in ("&", "|", "^"):
-            return f"{self(left, _UNARY)} {op} {self(right, _UNARY)}", 0
+            return f"{self(left, UNARY)} {op} {self(right, UNARY)}", 0
         number = _constant(right)
         native = (
             op in ("+", "-", "*", "/") if dtype.is_float else dtype.element is INDEX and op in "+-*"
         )
         if native or (dtype is INDEX and op in ("/", "%") and number is not None and number > 0):
-            level = _ADDITIVE if op in "+-" else _MULTIPLICATIVE
+            level = ADDITIVE if op in "+-" else MULTIPLICATIVE
             literals = dtype is INDEX and number is not None and isinstance(left, Const)
             first = self._wide(left) if literals else self(left, level)
             return f"{first} {op} {self(right, level + 1)}", level
@@ -232,13 +231,13 @@ class ExprPrinter:
                 then, otherwise = f"({vector})({then})", f"({vector})({otherwise})"
             text = f"{test} ? {then} : {otherwise}"
             # C would type a choice between two small literals as an int.
-            return (f"(int64_t)({text})", _UNARY) if select.dtype is INDEX else (text, 0)
+            return (f"(int64_t)({text})", UNARY) if select.dtype is INDEX else (text, 0)
         result = self._names.fresh("t")
         outer.add(f"{self._support.type(select.dtype)} {result};")
         for opening, (text, before) in zip((f"if ({test})", "else"), sides, strict=True):
             with outer.braces(opening):
                 outer.add(*before, f"{result} = {text};")
-        return result, _UNARY
+        return result, UNARY
 
 
 def _constant(expr: Expr) -> float | None:

@@ -19,6 +19,7 @@ from tensorsmith.ir.simplify import simplify
 from tensorsmith.ir.stmt import (
     NOTHING,
     Allocate,
+    Barrier,
     Block,
     Check,
     For,
@@ -32,6 +33,7 @@ from tensorsmith.ir.stmt import (
     Reserve,
     Stmt,
     Store,
+    Together,
     View,
     While,
 )
@@ -109,7 +111,7 @@ class FunctionPrinter:
                 if parameter not in set(entry.outputs):
                     self._fetch(parameter)
             if weights is not None:
-                self._out.add(f"{self._declare(weights)} = (uint8_t*)frame->weights;")
+                self._fetch_weights(weights)
             self._statements(Block(entry.prologue))
             self._out.add("if (frame->output_sizes) return 0;")
             self._statements(entry.body)
@@ -138,6 +140,9 @@ class FunctionPrinter:
             source = self._printer().converted(source, FLOAT64, parameter.dtype)
         self._out.add(f"{self._declare(parameter)} = {source};")
 
+    def _fetch_weights(self, weights: Buffer) -> None:
+        self._out.add(f"{self._declare(weights)} = (uint8_t*)frame->weights;")
+
     def _printer(self, *roots: Expr) -> ExprPrinter:
         return ExprPrinter(self._support, self._names, self._out, roots)
 
@@ -156,6 +161,10 @@ class FunctionPrinter:
                 self._launch(stmt, expr(stmt.extent))
             case For(var, extent, body):
                 self._loop(var, "0", expr(extent, 2), body)
+            case Together(body):
+                self._statement(body)
+            case Barrier():
+                pass
             case While(condition, body):
                 with out.braces("for (;;)"):
                     out.add(f"if (!({expr(condition)})) break;")

@@ -8,6 +8,8 @@ from typing import Any
 
 from tensorsmith.codegen.c_function import FunctionPrinter, data_type, kernel_symbol
 from tensorsmith.codegen.c_support import Support, quote
+from tensorsmith.codegen.data import Data
+from tensorsmith.codegen.gpu.host import host_code
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Call, Const, Dim, Var
 from tensorsmith.ir.intrinsics import ARGUMENT_SIZE
@@ -19,8 +21,8 @@ from tensorsmith.runtime.description import HEADER
 _FFI_PARAMETERS = "void* self, const TSValue* arguments, int32_t count, TSValue* result"
 
 
-def _unit(support: Support, parts: Sequence[str]) -> str:
-    return "\n\n".join(filter(None, ['#include "kernel.h"', support.text(), *parts])) + "\n"
+def _unit(support: Support, parts: Sequence[str], header: str = "kernel.h") -> str:
+    return "\n\n".join(filter(None, [f'#include "{header}"', support.text(), *parts])) + "\n"
 
 
 def _printer(support: Support, kernel: Kernel) -> FunctionPrinter:
@@ -32,16 +34,19 @@ def kernels_unit(kernels: Sequence[Kernel]) -> str:
     return _unit(support, [_printer(support, kernel).kernel(kernel) for kernel in kernels])
 
 
-def host_unit(program: Program, description: dict[str, Any], *, with_kernels: bool = False) -> str:
+def host_unit(program: Program, data: Data, *, with_kernels: bool = False) -> str:
     """The entries and all that the runtime reads. Kernels are only declared, unless asked for."""
     support = Support()
+    tables = [_tables(program, data.description), _exports(program, data.description)]
+    if data.device:
+        return _unit(support, [*host_code(program, data.device, support), *tables], "device.h")
     if with_kernels:
         parts = [_printer(support, kernel).kernel(kernel) for kernel in program.kernels]
     else:
         parts = ["\n".join(f"{_printer(support, k).prototype(k)};" for k in program.kernels)]
     for number, entry in enumerate(program.entries):
         parts.append(FunctionPrinter(support, f"ts_entry{number}").entry(entry, program.weights))
-    return _unit(support, [*parts, _tables(program, description), _exports(program, description)])
+    return _unit(support, [*parts, *tables])
 
 
 def _sizes(shape: Sequence[Dim]) -> str:

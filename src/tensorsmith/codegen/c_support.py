@@ -13,6 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tensorsmith.ir.dtype import BOOL, FLOAT16, FLOAT32, INDEX, INT32, UINT8, DType, as_dtype
+from tensorsmith.ir.expansions import expand
 from tensorsmith.ir.expr import Binary, Call, Cast, Compare, Expr
 from tensorsmith.ir.intrinsics import ANY_LANE, CAST_IN_RANGE, INTRINSICS, REINTERPRET
 
@@ -33,15 +34,23 @@ _OPERATOR_NAMES = {
 # Clang has these for whole vectors. Other compilers are left to join the lanes themselves.
 _ELEMENTWISE = ("abs", "sqrt", "floor", "ceil", "trunc", "round")
 _CONVERTS_HALVES = "defined(__clang__) && (defined(__F16C__) || defined(__aarch64__))"
+_ESCAPES = [
+    '\\"'
+    if byte == 34
+    else chr(byte)
+    if 32 <= byte < 127 and byte not in b"\\?"
+    else f"\\{byte:03o}"
+    for byte in range(256)
+]
 
 # A preprocessor condition, and the expression that a function returns where it holds.
 Shortcut: TypeAlias = tuple[str, str]
 
 
-def quote(text: str) -> str:
+def quote(text: str | bytes) -> str:
     """A C string literal. Octal escapes have a fixed length, and `?` could start a trigraph."""
-    plain = (chr(b) if 32 <= b < 127 and b not in b'"\\?' else f"\\{b:03o}" for b in text.encode())
-    return '"' + "".join(plain).replace("\\042", '\\"') + '"'
+    data = text.encode() if isinstance(text, str) else text
+    return f'"{data.decode("latin-1").translate(_ESCAPES)}"'
 
 
 class Support:
@@ -128,6 +137,10 @@ class Support:
         """The name of a function that returns the expression `body()`."""
         name = f"ts_{verb}_{_suffix(operands[-1])}"
         return self._define(name, result, operands, lambda: [f"return {body()};"], shortcut)
+
+    def expand(self, expr: Expr) -> Expr | None:
+        """The operation at the root of `expr` in simpler ones, or None if it is primitive here."""
+        return expand(expr)
 
     def expansion(self, operation: Expr, statements: Callable[[], Sequence[str]]) -> str:
         """The name of a function that does `operation` by `statements()`."""
@@ -229,7 +242,7 @@ class Support:
     def _shift(self, op: str, dtype: DType) -> str:
         """As in NumPy, a count that is negative or too large shifts every bit out."""
         unsigned, last = self.type(_integer("uint", dtype.bits, dtype.lanes)), dtype.bits - 1
-        zero = f"({self.type(dtype)}){{0}}"
+        zero = f"({self.type(dtype)}){'{0}' if dtype.lanes > 1 else 0}"
         if op == "<<":
             inside, beyond = (
                 f"({self.type(dtype)})(({unsigned})a << (({unsigned})b & {last}))",
@@ -241,9 +254,9 @@ class Support:
 
     def _real_remainder(self, op: str, dtype: DType) -> str:
         if op == "%":
-            return f"{_libm('fmod', dtype)}(a, b)"
+            return f"{self._libm('fmod', dtype)}(a, b)"
         rest = f"{self.binary('%', dtype)}(a, b)"
-        zero = f"{_libm('copysign', dtype)}(0, b)"
+        zero = f"{self._libm('copysign', dtype)}({self.literal(0, dtype)}, b)"
         return f"(a = {rest}) == 0 ? {zero} : (a < 0) != (b < 0) ? a + b : a"
 
     def _integer_op(self, op: str, dtype: DType) -> str:
@@ -275,14 +288,19 @@ class Support:
         if function == CAST_IN_RANGE:
             return self.cast(source, dtype)
         if function == REINTERPRET:
-            both = f"union {{ {self.type(source)} x; {self.type(dtype)} y; }}"
             verb = f"bits_{_suffix(dtype)}"
-            return self._function(verb, dtype, operands, lambda: f"(({both}){{a}}).y")
+            return self._function(verb, dtype, operands, lambda: self._bits(source, dtype))
         if function == ANY_LANE:
             lanes = " | ".join(f"a[{at}]" for at in range(source.lanes))
             reduction = "defined(__clang__)", "__builtin_reduce_or(a)"
             return self._function(function, dtype, operands, lambda: lanes, reduction)
         return self._real_function(function, dtype, operands)
+
+    def _bits(self, source: DType, dtype: DType) -> str:
+        return f"((union {{ {self.type(source)} x; {self.type(dtype)} y; }}){{a}}).y"
+
+    def _libm(self, name: str, dtype: DType) -> str:
+        return f"__builtin_{name}{'f' if dtype is FLOAT32 else ''}"
 
     def _real_function(self, function: str, dtype: DType, operands: Sequence[DType]) -> str:
         def body() -> str:
@@ -292,7 +310,7 @@ class Support:
                 scalar = self._real_function(function, dtype.element, [t.element for t in operands])
                 return self._by_lane(scalar, dtype, len(operands))
             name = "fabs" if function == "abs" else str(INTRINSICS[function].libm)
-            return f"{_libm(name, dtype)}({', '.join('abc'[: len(operands)])})"
+            return f"{self._libm(name, dtype)}({', '.join('abc'[: len(operands)])})"
 
         shortcut = None
         if function in _ELEMENTWISE and dtype.lanes > 1:
@@ -322,7 +340,3 @@ def _builtin(name: str, arguments: str) -> str:
 
 def _integer(kind: str, bits: int, lanes: int) -> DType:
     return as_dtype(f"{kind}{bits}").with_lanes(lanes)
-
-
-def _libm(name: str, dtype: DType) -> str:
-    return f"__builtin_{name}{'f' if dtype is FLOAT32 else ''}"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tensorsmith.codegen import elf
 from tensorsmith.codegen.c_support import quote
+from tensorsmith.codegen.gpu.image import DeviceImage
 from tensorsmith.codegen.toolchain import Toolchain
 from tensorsmith.errors import UnsupportedError
 from tensorsmith.runtime.description import FORMAT_VERSION, HEADER, MAGIC
@@ -52,11 +53,13 @@ _INCLUDER = r"""#define TS_QUOTED(text) #text
 
 @dataclass(frozen=True)
 class Data:
-    """`prefix` goes before the names of the two symbols, `ts_record` and `ts_weights`."""
+    """`prefix` goes before the names of the two symbols, `ts_record` and `ts_weights`. A GPU's
+    library has `device` code too."""
 
     description: dict[str, Any]
     weights: Weights
     prefix: str = ""
+    device: DeviceImage | None = None
 
     @property
     def weight_bytes(self) -> int:

@@ -25,6 +25,7 @@ def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dic
             "triple": target.triple,
             "cpu": target.processor.name,
             "features": list(target.processor.features),
+            **({"device": target.kind} if target.gpu else {}),
         },
         "functions": [_function(entry, program) for entry in program.entries],
         "weight_bytes": program.weights.nbytes if program.weights else 0,

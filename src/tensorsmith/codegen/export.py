@@ -64,8 +64,8 @@ def _with_headers(source: str) -> str:
     return _INCLUDE.sub(text, source)
 
 
-def _renaming(program: Program, data: Data) -> str:
-    source = _with_headers(runtime_unit() + host_unit(program, data.description))
+def _renaming(program: Program, data: Data, toolchain: Toolchain) -> str:
+    source = _with_headers(runtime_unit(toolchain.target.kind) + host_unit(program, data))
     names = {symbol: data.prefix + symbol for symbol in sorted(set(_SYMBOL.findall(source)))}
     names["tensorsmith_library"] = f"{data.prefix}library"
     return "".join(f"#define {old} {new}\n" for old, new in names.items())
@@ -82,7 +82,7 @@ def _header(name: str) -> str:
 
 
 def _objects(program: Program, data: Data, toolchain: Toolchain) -> list[str]:
-    objects = compile_objects(program, data, toolchain, _renaming(program, data))
+    objects = compile_objects(program, data, toolchain, _renaming(program, data, toolchain))
     return [path.name for path in objects]
 
 
@@ -120,9 +120,9 @@ def _write_source(program: Program, data: Data, toolchain: Toolchain, path: Path
     parts = [
         f"/* Written by tensorsmith. Compile it with -I and the folder of {weights.name},\n"
         f" * whose contents have the fingerprint {digest[:32]}. */",
-        _renaming(program, data),
-        runtime_unit(),
-        host_unit(program, data.description, with_kernels=True),
+        _renaming(program, data, toolchain),
+        runtime_unit(toolchain.target.kind),
+        host_unit(program, data, with_kernels=True),
         data.includer(weights.name),
     ]
     _write_text(path, _with_headers("\n".join(parts)))

@@ -45,16 +45,17 @@ def compile_objects(
 ) -> list[Path]:
     """The objects of a library, of which the first has its data. `prelude` starts each source."""
     check_size(data, toolchain.target)
-    kernels = program.kernels
+    # All that is left of a GPU's kernels is their launches, which go with the entries.
+    kernels = () if data.device else program.kernels
     units = min(-(-len(kernels) // _KERNELS_PER_UNIT), _MOST_UNITS)
 
     def jobs() -> Iterator[Callable[[], Path]]:
         """One is printed while those before it compile."""
         yield partial(data_object, toolchain, data, prelude)
-        yield partial(toolchain.baseline_object, prelude + runtime_unit())
+        yield partial(toolchain.baseline_object, prelude + runtime_unit(toolchain.target.kind))
         for at in range(units):
             yield partial(toolchain.kernel_object, prelude + kernels_unit(kernels[at::units]))
-        host = host_unit(program, data.description)
+        host = host_unit(program, data)
         yield partial(toolchain.baseline_object, prelude + host, "-O1")
 
     objects = []

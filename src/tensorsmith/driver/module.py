@@ -14,13 +14,15 @@ from tensorsmith.codegen.cache import Cache, content_key, scratch_folder
 from tensorsmith.codegen.data import Data, Weights
 from tensorsmith.codegen.describe import describe
 from tensorsmith.codegen.export import export, is_embeddable
+from tensorsmith.codegen.gpu.compile import compile_device_code, device_compiler_key
 from tensorsmith.codegen.link import link_library
 from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
 from tensorsmith.driver.export import split_graph, split_weights
 from tensorsmith.errors import ArgumentError, accessing
 from tensorsmith.files import StrPath
-from tensorsmith.ir.program import Program
+from tensorsmith.ir.program import DeviceKernel, Kernel, Program
 from tensorsmith.ir.verify import verify
+from tensorsmith.lang.lowering.gpu.launches import split_launches
 from tensorsmith.lang.lowering.lower import specialise
 from tensorsmith.runtime.module import Module
 from tensorsmith.target import Target
@@ -64,7 +66,8 @@ class CompiledModule(Module):
         program = _specialised(lowered.program, self._target, silent)
         if fmt == "vectors":
             return str(program)
-        return host_unit(program, self._image.description, with_kernels=True)
+        data = _data(program, lowered, self._target, self._image.description)
+        return host_unit(program, data, with_kernels=True)
 
     def export_library(
         self, path: StrPath, *, params: StrPath | None = None, graph: StrPath | None = None
@@ -99,7 +102,7 @@ class CompiledModule(Module):
     def _export_embeddable(self, path: Path) -> None:
         lowered = self._lower(silent)
         program = _specialised(lowered.program, self._target, silent)
-        data = Data(self._image.description, lowered.weights)
+        data = _data(program, lowered, self._target, self._image.description)
         with accessing("the build folder", "write to"), scratch_folder() as folder:
             export(program, data, Toolchain(self._target, folder), path)
 
@@ -109,7 +112,10 @@ def make_module(
 ) -> CompiledModule:
     """Build what `lower` gives. With a `key` for all that it depends on, the cache may have it."""
     store = Cache()
-    key = key and content_key(key, repr(target), toolchain_key(), _compiler_key())
+    if key and (device_compiler := device_compiler_key(target)) is not None:
+        key = content_key(key, repr(target), toolchain_key(), _compiler_key(), device_compiler)
+    else:
+        key = None
     with accessing("the build folder", "write to"), scratch_folder() as folder:
         path = folder / "cached.so"
         if not (key and store.fetch(key, path)):
@@ -117,7 +123,7 @@ def make_module(
             program = _specialised(lowered.program, target, progress)
             path = link_library(
                 program,
-                Data(describe(program, target, lowered.source), lowered.weights),
+                _data(program, lowered, target, describe(program, target, lowered.source)),
                 Toolchain(target, folder),
                 lambda done, total: progress("compiling C", done, total),
             )
@@ -127,14 +133,25 @@ def make_module(
         return CompiledModule(path, target, lower)
 
 
+def _data(program: Program, lowered: Lowered, target: Target, description: dict[str, Any]) -> Data:
+    device = compile_device_code(program.device_kernels, target) if target.gpu else None
+    return Data(description, lowered.weights, device=device)
+
+
 def _specialised(program: Program, target: Target, progress: Progress) -> Program:
-    kernels = []
+    kernels: list[Kernel] = []
+    launched: list[DeviceKernel] = []
     for kernel in program.kernels:
-        kernels.append(specialise(kernel, target.processor.vector_bytes))
+        if target.gpu:
+            host, parts = split_launches(kernel, target.gpu)
+            kernels.append(host)
+            launched += parts
+        else:
+            kernels.append(specialise(kernel, target.processor.vector_bytes))
         progress("vectorizing", len(kernels), len(program.kernels))
     for entry in program.entries:
         verify(entry, (program.weights,))
-    return replace(program, kernels=tuple(kernels))
+    return replace(program, kernels=tuple(kernels), device_kernels=tuple(launched))
 
 
 @cache

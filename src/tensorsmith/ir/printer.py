@@ -30,6 +30,7 @@ from tensorsmith.ir.program import Entry, Function
 from tensorsmith.ir.stmt import (
     NOTHING,
     Allocate,
+    Barrier,
     Block,
     Check,
     For,
@@ -43,6 +44,7 @@ from tensorsmith.ir.stmt import (
     Reserve,
     Stmt,
     Store,
+    Together,
     View,
     While,
 )
@@ -156,6 +158,11 @@ class Printer:
                 loop = thread or ("range" if kind == "serial" else kind)
                 yield f"for {self.name(var)} in {loop}({self.expr(extent)}):"
                 yield from self.indented(body)
+            case Together(body):
+                yield "with together():"
+                yield from self.indented(body)
+            case Barrier():
+                yield "barrier()"
             case While(condition, body):
                 yield f"while {self.expr(condition)}:"
                 yield from self.indented(body)

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tensorsmith.errors import Error
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Var
 from tensorsmith.ir.stmt import Stmt
+
+# The most that a GPU's thread moves at once. Every buffer that it is given is aligned for that.
+VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +32,28 @@ class Function:
 @dataclass(frozen=True, eq=False)
 class Kernel(Function):
     """A function that trusts its caller: buffers are dense, disjoint and of the right shape,
-    and every size is a parameter."""
+    and every size is a parameter. `not_for_gpus` says why its schedule suits only a CPU."""
+
+    not_for_gpus: Error | None = field(default=None, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceKernel(Function):
+    """What each thread of one launch does. It is invoked with the number of blocks along x, y and
+    z, and then with its parameters: buffers first, then 64-bit integers.
+
+    `indices` has the variables that stand for such as "threadIdx.x".
+    """
+
+    block: tuple[int, ...]
+    indices: Mapping[str, Var]
+    shared: tuple[Buffer, ...]
+
+    @property
+    def shared_bytes(self) -> int:
+        """Each array starts on a multiple of the size of a vector."""
+        sizes = (buffer.nbytes for buffer in self.shared)
+        return sum(size + -size % VECTOR_BYTES for size in sizes if isinstance(size, int))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +73,7 @@ class Program:
     entries: tuple[Entry, ...]
     kernels: tuple[Kernel, ...]
     weights: Buffer | None = None
+    device_kernels: tuple[DeviceKernel, ...] = ()
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, (*self.kernels, *self.entries)))
+        return "\n\n".join(map(str, (*self.device_kernels, *self.kernels, *self.entries)))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
+from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import all_of, any_of, as_index, cast, conjuncts, const, logical_not
 from tensorsmith.ir.dtype import BOOL, INDEX, INT64
 from tensorsmith.ir.expr import (
@@ -242,6 +244,13 @@ class Simplifier:
     def branches(self, condition: Expr) -> tuple[Simplifier, Simplifier]:
         """The simplifiers for where `condition` holds and where it does not."""
         return self.assuming(condition), self.assuming(logical_not(condition))
+
+
+def given_tensors(things: Iterable[Buffer | Var]) -> Simplifier:
+    """A simplifier that knows that the tensors among `things` have no negative size."""
+    shapes = (thing.shape for thing in things if isinstance(thing, Buffer))
+    sizes = (size for shape in shapes for size in shape if isinstance(size, Expr))
+    return Simplifier().assuming(*(size >= 0 for size in sizes))
 
 
 def simplify(expr: Expr) -> Expr:

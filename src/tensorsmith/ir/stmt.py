@@ -36,6 +36,19 @@ class For:
 
 
 @dataclass(frozen=True, eq=False)
+class Together:
+    """Work that the threads of a GPU block share, and that the loops around it do not vary. Those
+    that are bound to threads would only repeat it. The outermost is a whole launch."""
+
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier:
+    """No thread of a GPU block goes on until all have come here. A CPU has nothing to wait for."""
+
+
+@dataclass(frozen=True, eq=False)
 class While:
     condition: Expr
     body: Stmt
@@ -151,6 +164,8 @@ class Output:
 Stmt: TypeAlias = (
     Block
     | For
+    | Together
+    | Barrier
     | While
     | If
     | Let
@@ -178,6 +193,12 @@ def block(*statements: Stmt) -> Stmt:
     if len(flat) == 1 and not _defines(flat[0]):
         return flat[0]
     return Block(tuple(flat)) if flat else NOTHING
+
+
+def allocating(buffers: Iterable[Buffer], body: Stmt) -> Stmt:
+    for buffer in reversed(list(buffers)):
+        body = Allocate(buffer, body)
+    return body
 
 
 def _defines(statement: Stmt) -> bool:

@@ -24,6 +24,7 @@ from tensorsmith.ir.stmt import (
     Reserve,
     Stmt,
     Store,
+    Together,
     View,
     While,
     block,
@@ -99,7 +100,7 @@ def bodies(stmt: Stmt) -> tuple[Stmt, ...]:
     match stmt:
         case Block(statements):
             return statements
-        case For(body=body) | While(body=body) | Allocate(body=body):
+        case For(body=body) | While(body=body) | Allocate(body=body) | Together(body):
             return (body,)
         case If(_, then, otherwise):
             return then, otherwise
@@ -110,7 +111,7 @@ def map_bodies(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     match stmt:
         case Block(statements):
             return block(*map(function, statements))
-        case For() | While() | Allocate():
+        case For() | While() | Allocate() | Together():
             return replace(stmt, body=function(stmt.body))
         case If(condition, then, otherwise):
             return If(condition, function(then), function(otherwise))

@@ -34,6 +34,7 @@ from tensorsmith.ir.expr import (
 )
 from tensorsmith.ir.stmt import (
     Allocate,
+    Barrier,
     Block,
     Check,
     For,
@@ -42,6 +43,7 @@ from tensorsmith.ir.stmt import (
     Prefetch,
     Stmt,
     Store,
+    Together,
     While,
     fill,
 )
@@ -110,7 +112,9 @@ class _Interpreter:
                 self.run(body)
             case Check():
                 self._check(stmt)
-            case Prefetch():
+            case Together(body):
+                self.run(body)
+            case Prefetch() | Barrier():
                 pass
             case _:
                 raise errors.UnsupportedError("a call can be made only by compiled code")

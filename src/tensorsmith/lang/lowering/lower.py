@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, ScheduleError
-from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Axis, Expr, Var
 from tensorsmith.ir.program import Kernel
-from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.simplify import given_tensors
 from tensorsmith.ir.simplify_loops import simplify_loops
 from tensorsmith.ir.stmt import Check, block, verbatim
 from tensorsmith.ir.traverse import captures, free_variables
@@ -29,7 +28,7 @@ def lower(schedule: Schedule, arguments: Sequence[Tensor | Var], name: str) -> K
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
     _check_arguments(schedule, arguments)
     inner = [t for stage in schedule.stages for t in stage.op.outputs if t not in tensors]
-    given = _given(tensors)
+    given = given_tensors(tensors)
     sane = [
         Check(
             size >= 0,
@@ -43,16 +42,17 @@ def lower(schedule: Schedule, arguments: Sequence[Tensor | Var], name: str) -> K
     ]
     simplify = given.assuming(*(check.condition for check in sane))
     placement = Placement(schedule, tensors, simplify)
-    body = simplify_loops(block(*sane, *placement.checks, build_nest(placement, simplify)), given)
+    nest, not_for_gpus = build_nest(placement, simplify)
+    body = simplify_loops(block(*sane, *placement.checks, nest), given)
     used = free_variables([*captures(body)[1], *(size for t in tensors for size in t.shape)])
     sizes = [var for var in used if var not in set(arguments)]
     outputs = tuple(tensor for tensor in tensors if not tensor.op.is_placeholder)
-    return Kernel(name, (*arguments, *sizes), outputs, body)
+    return Kernel(name, (*arguments, *sizes), outputs, body, not_for_gpus=not_for_gpus)
 
 
 def specialise(kernel: Kernel, vector_bytes: int) -> Kernel:
     """`kernel` with flat buffers, explicit vectors and its unrolled loops written out."""
-    simplify = _given([p for p in kernel.parameters if isinstance(p, Buffer)])
+    simplify = given_tensors(kernel.parameters)
     body = simplify_loops(flatten(kernel.body), simplify)
     body = spread_prefetches(body)
     body = vectorize(expand_powers(body), vector_bytes, simplify)
@@ -61,12 +61,6 @@ def specialise(kernel: Kernel, vector_bytes: int) -> Kernel:
     result = replace(kernel, body=body)
     verify(result)
     return result
-
-
-def _given(buffers: Sequence[Buffer]) -> Simplifier:
-    """Tensors that exist have no negative size."""
-    sizes = (size for buffer in buffers for size in buffer.shape if isinstance(size, Expr))
-    return Simplifier().assuming(*(size >= 0 for size in sizes))
 
 
 def _check_arguments(schedule: Schedule, arguments: Sequence[Tensor | Var]) -> None:

@@ -17,11 +17,13 @@ from tensorsmith.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Const, Expr, Load,
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import ceil_divide
 from tensorsmith.ir.stmt import NOTHING, Allocate, For, If, Let, Prefetch, Stmt, Store, block
-from tensorsmith.ir.traverse import map_accesses, substitute, substituter, swap_buffers
+from tensorsmith.ir.traverse import substitute, substituter, swap_buffers
 from tensorsmith.lang.lowering.domain import Domain
+from tensorsmith.lang.lowering.gpu.nest import launch_nest
 from tensorsmith.lang.lowering.placement import Placement
 from tensorsmith.lang.lowering.regions import Demand, Region, domain_over, whole
-from tensorsmith.lang.lowering.storage import Storage, storage_for
+from tensorsmith.lang.lowering.storage import Storage, locate, storage_for
+from tensorsmith.lang.lowering.updates import accumulate, assign
 from tensorsmith.lang.relations import Split
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import LoopOp, Tensor
@@ -43,19 +45,14 @@ class _Scope:
         return replace(self, simplify=self.simplify.assuming(condition))
 
     def locate(self, stmt: Stmt) -> Stmt:
-        """Turn accesses to tensors into accesses to their storage."""
-
-        def element(load: Load) -> Load:
-            storage = self.storage.get(load.buffer)
-            return storage.element(load.indices) if storage else load
-
-        return map_accesses(stmt, element)
+        return locate(stmt, self.storage)
 
 
 _Inside = Callable[[Domain, _Scope], Stmt]
 
 
-def build_nest(placement: Placement, simplify: Simplifier) -> Stmt:
+def build_nest(placement: Placement, simplify: Simplifier) -> tuple[Stmt, ScheduleError | None]:
+    """The loops, and why a GPU cannot run them if it cannot."""
     regions = {stage: whole(stage.op.outputs[0]) for stage in placement.at_root}
     nest = _Nest(placement)
     body = nest.produce(regions, _Scope(simplify), lambda _: NOTHING)
@@ -63,7 +60,7 @@ def build_nest(placement: Placement, simplify: Simplifier) -> Stmt:
         if reason is not None:
             with originating_in(stage.schedule.transcript.origin(stage, "tensorize")):
                 raise ScheduleError(f"cannot tensorize {stage.op.name}: {reason}")
-    return body
+    return body, nest.not_for_gpus
 
 
 class _Nest:
@@ -71,6 +68,7 @@ class _Nest:
         self._placement = placement
         # For each tensorized stage, why its first tile did not match. None once any tile has.
         self.mismatches: dict[Stage, str | None] = {}
+        self.not_for_gpus: ScheduleError | None = None
 
     def produce(
         self, regions: Mapping[Stage, Region], scope: _Scope, then: Callable[[_Scope], Stmt]
@@ -96,6 +94,11 @@ class _Nest:
         if isinstance(op, LoopOp):
             swaps = {tensor: kept.buffer for tensor, kept in scope.storage.items()}
             return swap_buffers(scope.locate(op.body), swaps)
+        if stage.site is None and stage.leaves:
+            try:
+                return launch_nest(stage, self._placement, scope.simplify, scope.storage)
+            except ScheduleError as error:
+                self.not_for_gpus = self.not_for_gpus or error.with_traceback(None)
         domain = domain_over(stage, region, scope.simplify)
         if op.reduction is None:
             return self._loops(stage.leaves, domain, scope, self._store)
@@ -219,7 +222,7 @@ class _Nest:
                     f"the loop {loop.name} has {found} steps, and the intrinsic {wanted}"
                 )
         value = substitute(op.step, domain.positions())
-        store = scope.locate(_assign(self._elements(domain)[0], value))
+        store = scope.locate(assign(self._elements(domain)[0], value))
         assert isinstance(store, Store)
         element = Load(store.buffer, store.indices)
         return tensorized.call(tensorized.windows(element, store.value, op.reducer, simplify))
@@ -230,27 +233,16 @@ class _Nest:
 
     def _store(self, domain: Domain, scope: _Scope) -> Stmt:
         values = map(substituter(domain.positions()), self._placement.compute(domain.stage).body)
-        return scope.locate(block(*map(_assign, self._elements(domain), values)))
+        return scope.locate(block(*map(assign, self._elements(domain), values)))
 
     def _reset(self, domain: Domain, scope: _Scope) -> Stmt:
         identities = self._placement.reduction(domain.stage).reducer.identities
-        return scope.locate(block(*map(_assign, self._elements(domain), identities)))
+        return scope.locate(block(*map(assign, self._elements(domain), identities)))
 
     def _update(self, domain: Domain, scope: _Scope) -> Stmt:
         reduction = self._placement.reduction(domain.stage)
-        reducer, elements = reduction.reducer, self._elements(domain)
         sources = map(substituter(domain.positions()), reduction.sources)
-        operands = dict(zip((*reducer.left, *reducer.right), (*elements, *sources), strict=True))
-        results = list(map(substituter(operands), reducer.results))
-        if len(results) == 1:
-            return scope.locate(_assign(elements[0], results[0]))
-        # Every result reads the old accumulators, so all are computed before any is stored.
-        lets = [Let(Var("next", result.dtype), result) for result in results]
-        return scope.locate(block(*lets, *map(_assign, elements, (let.var for let in lets))))
-
-
-def _assign(element: Load, value: Expr) -> Stmt:
-    return Store(element.buffer, element.indices, value)
+        return scope.locate(accumulate(reduction.reducer, self._elements(domain), sources))
 
 
 def _branch(

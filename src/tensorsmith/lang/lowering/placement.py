@@ -109,7 +109,8 @@ def _check_threads(stage: Stage) -> None:
                     f"{stage.op.name} is computed inside a block of {host.op.name}, so its loop "
                     f"{loop.name} cannot be bound to {thread.tag}"
                 )
-            if thread.tag in around and not thread.is_virtual and stage.scope == "local":
+            divides = not (thread.is_virtual or loop.is_reduction)
+            if thread.tag in around and divides and stage.scope == "local":
                 raise ScheduleError(
                     f"each thread has its own {stage.op.name}, so its loop {loop.name} cannot be "
                     f"bound to {thread.tag}",

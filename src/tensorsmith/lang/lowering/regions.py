@@ -42,6 +42,13 @@ class Demand:
             reads = self._reads.setdefault(load.buffer, [])
             reads.append((tuple(map(place, load.indices)), running))
 
+    def across(self, threads: Set[Var]) -> Demand:
+        """What all the values of `threads`, whose loops are open, read between them."""
+        wider = Demand(self._simplify)
+        for buffer, reads in self._reads.items():
+            wider._reads[buffer] = [(indices, running | threads) for indices, running in reads]
+        return wider
+
     def is_read(self, buffers: Sequence[Buffer]) -> bool:
         return any(buffer in self._reads for buffer in buffers)
 

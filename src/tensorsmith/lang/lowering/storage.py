@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Dim, Expr, Load
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import ceil_divide, product
+from tensorsmith.ir.stmt import Stmt
+from tensorsmith.ir.traverse import map_accesses
 from tensorsmith.lang.lowering.regions import Region
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
@@ -70,6 +73,22 @@ def _capacity(extent: Expr, simplify: Simplifier) -> Dim:
         middle = (low + high) // 2
         low, high = (low, middle) if simplify.proves(size <= middle) else (middle + 1, high)
     return high
+
+
+def largest(extent: Expr, simplify: Simplifier) -> int | None:
+    """The size of a tile that can hold `extent` elements, if it has a constant one."""
+    size = _capacity(extent, simplify)
+    return size if isinstance(size, int) else None
+
+
+def locate(stmt: Stmt, storage: Mapping[Buffer, Storage]) -> Stmt:
+    """Turn accesses to tensors into accesses to their storage."""
+
+    def element(load: Load) -> Load:
+        kept = storage.get(load.buffer)
+        return kept.element(load.indices) if kept else load
+
+    return map_accesses(stmt, element)
 
 
 def _padded(size: Dim, stride: Dim, factor: int, offset: int) -> Dim:

@@ -1,0 +1,1 @@
+"""Device kernels as CUDA, OpenCL or Metal, and the host code that launches them."""

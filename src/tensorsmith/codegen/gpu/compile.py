@@ -1,0 +1,46 @@
+"""From device kernels to the code that a library carries. A driver compiles mere source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorsmith.codegen.gpu import nvrtc
+from tensorsmith.codegen.gpu.dialects import DIALECTS
+from tensorsmith.codegen.gpu.image import Code, DeviceImage
+from tensorsmith.codegen.gpu.kernels import device_source
+from tensorsmith.errors import ArgumentTypeError
+from tensorsmith.ir.program import DeviceKernel
+from tensorsmith.runtime.registry import get_global_func
+from tensorsmith.target import Target
+
+_METAL_CALLBACK = "tvm_callback_metal_compile"
+
+
+def compile_device_code(kernels: Sequence[DeviceKernel], target: Target) -> DeviceImage:
+    assert target.gpu
+    dialect = DIALECTS[target.kind]
+    source, symbols, checks = device_source(kernels, dialect)
+    compiled: list[Code] = []
+    if kernels and target.kind == "cuda":
+        compiled = nvrtc.compile_cuda(source, target.gpu.archs)
+    elif kernels and target.kind == "metal":
+        compiled = _metal_library(source, target)
+    return DeviceImage([*compiled, Code(dialect.suffix, source.encode())], symbols, checks)
+
+
+def device_compiler_key(target: Target) -> str | None:
+    """Changes whenever the same source would give other code. None if there is no telling."""
+    if target.kind == "metal" and get_global_func(_METAL_CALLBACK, allow_missing=True):
+        return None
+    return nvrtc.version() if target.kind == "cuda" else ""
+
+
+def _metal_library(source: str, target: Target) -> list[Code]:
+    callback = get_global_func(_METAL_CALLBACK, allow_missing=True)
+    if callback is None:
+        return []
+    library = callback(source, target)
+    if not isinstance(library, bytes | bytearray | memoryview) or not library:
+        found = "none" if isinstance(library, bytes | bytearray) else type(library).__name__
+        raise ArgumentTypeError(f"{_METAL_CALLBACK} must return a metallib's bytes, got {found}")
+    return [Code("metallib", bytes(library))]

@@ -1,0 +1,1 @@
+"""Lowering for GPUs: from bound loops to launches, and to what one thread does."""
