@@ -1,6 +1,7 @@
 """Runs the node tests of the onnx package through `tensorsmith.onnx_backend`.
 
     python tests/onnx_suite.py 'conv_|maxpool'    # the cases whose names match, or by default all
+    python tests/onnx_suite.py '' opencl          # for another target than the CPU
 
 It prints what differs from `onnx_suite.toml`, the record of the cases that do not simply pass.
 """
@@ -94,24 +95,24 @@ def batches(names):
             yield batch
 
 
-def run(names):
+def run(names, target="cpu"):
     """The outcomes of one batch. If it raises, it is split until the cause is found."""
     try:
-        return _run_together(names)
+        return _run_together(names, target)
     except Exception as error:
         if len(names) == 1:
             status = "refused" if isinstance(error, UnsupportedError) else "failed"
             return [Outcome(names[0], status, f"{type(error).__name__}: {error}")]
         first = [name for name in names if f"'{name}/" in str(error)][:1] or names[::2]
-        outcomes = run(first) + run([name for name in names if name not in first])
+        outcomes = run(first, target) + run([name for name in names if name not in first], target)
         if not any(outcome.status in ("refused", "failed") for outcome in outcomes):
             outcomes.append(Outcome(f"{names[0]} and its batch", "failed", repr(error)))
         return outcomes
 
 
-def _run_together(names):
+def _run_together(names, target):
     data = {name: _data(cases()[name]) for name in names}
-    prepared = onnx_backend.prepare(_joined(names))
+    prepared = onnx_backend.PreparedModel(_joined(names), target)
     results = iter(prepared.run([array for inputs, _ in data.values() for array in inputs]))
     outcomes = []
     for name, (_, expected) in data.items():
@@ -162,11 +163,11 @@ def _prefix(graph, prefix):
                 _prefix(attribute.g, prefix)
 
 
-def main(pattern=""):
+def main(pattern="", target="cpu"):
     names = [name for name in cases() if re.search(pattern, name)]
     surprises = 0
     for batch in batches(names):
-        for outcome in run(batch):
+        for outcome in run(batch, target):
             if not outcome.is_expected:
                 surprises += 1
                 print(outcome, flush=True)

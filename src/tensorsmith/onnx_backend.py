@@ -15,6 +15,7 @@ from tensorsmith.driver.compile import compile  # noqa: A004
 from tensorsmith.errors import ArgumentTypeError, UnknownNameError, UnsupportedError
 from tensorsmith.frontends.onnx.node import ConstantNeededError
 from tensorsmith.runtime.module import Module
+from tensorsmith.target import Target
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 
@@ -26,8 +27,8 @@ class PreparedModel(BackendRep):
     """A compiled model. If inputs decide a rank or an axis, it is compiled once their values are
     given, and again for other values. `fixed` names those that have been found so far."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model = model
+    def __init__(self, model: onnx.ModelProto, target: str | Target = "cpu") -> None:
+        self._model, self._target = model, target
         weights = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [info.name for info in model.graph.input if info.name not in weights]
         self._outputs = namedtupledict("Outputs", [info.name for info in model.graph.output])
@@ -67,7 +68,7 @@ class PreparedModel(BackendRep):
     def _compile(self, serialized: tuple[bytes, ...]) -> Module:
         tensors = map(onnx.TensorProto.FromString, serialized)
         constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
-        return compile(self._model, constants=constants)
+        return compile(self._model, self._target, constants=constants)
 
 
 def supports_device(device: str) -> bool:

@@ -16,7 +16,7 @@ from tensorsmith.driver.host import host_program
 from tensorsmith.driver.kernels import KernelTable
 from tensorsmith.driver.module import CompiledModule, Lowered, Progress, make_module, silent
 from tensorsmith.driver.tuning_log import read_tuning
-from tensorsmith.errors import ModelError
+from tensorsmith.errors import ModelError, UnsupportedError
 from tensorsmith.files import StrPath
 from tensorsmith.frontends import import_model
 from tensorsmith.graph.graph import Graph
@@ -30,6 +30,7 @@ from tensorsmith.graph.passes.scales import gather_scales
 from tensorsmith.graph.rewrite import all_graphs, everywhere, rewrite
 from tensorsmith.ir.names import Names
 from tensorsmith.lang.printer import format_tensors
+from tensorsmith.schedules.gpu.grid import PANEL_BYTES
 from tensorsmith.schedules.integer_dots import dots_of
 from tensorsmith.schedules.machine import Machine
 from tensorsmith.target import Target, as_target
@@ -75,6 +76,8 @@ def compile(  # noqa: A001
     `progress(stage, done, total)` is called as the work advances.
     """
     target, progress = as_target(target), progress or silent
+    if target.gpu and tuning is not None:
+        raise UnsupportedError(f"the tuner works for CPUs only, and the target is {target.kind}")
     decisions = Decisions(read_tuning(tuning, target))
     progress("reading", 0, 1)
     imported = import_model(model, shapes, constants, example_inputs, dynamic_shapes)
@@ -89,6 +92,8 @@ def compile(  # noqa: A001
 
 
 def blocking_for(target: Target, winograd: bool, decisions: Decisions) -> Blocking:
+    if target.gpu:
+        return Blocking(PANEL_BYTES, winograd=False)
     machine = Machine(target.processor)
     return Blocking(machine.panel_bytes, winograd, decisions, dots_of(target.processor))
 
@@ -110,9 +115,8 @@ def _lower(
     table = KernelTable(target, blocking.decisions)
     program, weights = host_program(graph, table, partial(progress, "scheduling"))
     expressions = "\n\n".join(f"# {name}\n{text}" for name, text in table.definitions.items())
-    return Lowered(
-        program, weights.arrays, source, {"graph": str(graph), "expressions": expressions}
-    )
+    levels = {"graph": str(graph), "expressions": expressions}
+    return Lowered(program, weights.arrays, source, levels, table.origins)
 
 
 def _fingerprint(graph: Graph) -> str:

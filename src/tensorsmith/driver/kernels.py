@@ -15,8 +15,10 @@ from tensorsmith.ir.names import Names
 from tensorsmith.ir.program import Kernel
 from tensorsmith.lang.lowering.lower import lower
 from tensorsmith.lang.printer import format_tensors
+from tensorsmith.lang.schedule import Schedule
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.auto import schedule_for
+from tensorsmith.schedules.gpu.auto import gpu_schedule
 from tensorsmith.schedules.machine import Machine
 from tensorsmith.target import Target
 
@@ -46,6 +48,14 @@ class KernelTable:
     def kernels(self) -> tuple[Kernel, ...]:
         return tuple(entry.kernel for entry in self.scheduled.values())
 
+    @property
+    def origins(self) -> dict[str, list[str]]:
+        """The operators that each kernel computes, as messages name them."""
+        return {
+            entry.kernel.name: [node.origin for group in entry.groups for node in group.nodes]
+            for entry in self.scheduled.values()
+        }
+
     def kernel_for(self, group: Group, layouts: Layouts) -> Kernel:
         """A kernel that takes the group's inputs, then its outputs, then sizes."""
         structure = group.structure(layouts)
@@ -60,12 +70,16 @@ class KernelTable:
         key = kernel_key(text)
         if key not in self.scheduled:
             name = self._names.fresh("_".join(node.operator.name for node in group.nodes[:4]))
-            machine = Machine(self._target.processor, self._decisions.about(key))
             with originating_in((group.anchor or group.nodes[-1]).origin):
-                kernel = lower(schedule_for(outputs, machine), [*inputs, *outputs], name)
+                kernel = lower(self._default_schedule(outputs, key), [*inputs, *outputs], name)
             self.scheduled[key] = Scheduled(key, kernel, inputs, outputs)
             self.definitions[name] = text
         return self.scheduled[key]
+
+    def _default_schedule(self, outputs: Sequence[Tensor], key: str) -> Schedule:
+        if self._target.gpu:
+            return gpu_schedule(outputs, self._target.gpu)
+        return schedule_for(outputs, Machine(self._target.processor, self._decisions.about(key)))
 
 
 def kernel_key(definition: str) -> str:

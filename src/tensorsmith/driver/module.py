@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +18,7 @@ from tensorsmith.codegen.gpu.compile import compile_device_code, device_compiler
 from tensorsmith.codegen.link import link_library
 from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
 from tensorsmith.driver.export import split_graph, split_weights
+from tensorsmith.driver.refusals import refusing_by_name
 from tensorsmith.errors import ArgumentError, accessing
 from tensorsmith.files import StrPath
 from tensorsmith.ir.program import DeviceKernel, Kernel, Program
@@ -43,6 +44,8 @@ class Lowered:
     weights: Weights = ()
     source: Mapping[str, Any] = field(default_factory=dict)
     levels: Mapping[str, str] = field(default_factory=dict)
+    # For each kernel of a model, the operators that it computes.
+    origins: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
 class CompiledModule(Module):
@@ -120,7 +123,8 @@ def make_module(
         path = folder / "cached.so"
         if not (key and store.fetch(key, path)):
             lowered = lower(progress)
-            program = _specialised(lowered.program, target, progress)
+            with refusing_by_name(lowered.program.kernels, lowered.origins, target.gpu):
+                program = _specialised(lowered.program, target, progress)
             path = link_library(
                 program,
                 _data(program, lowered, target, describe(program, target, lowered.source)),

@@ -12,6 +12,7 @@ from tensorsmith.ir.expr import Axis, Expr, Load
 from tensorsmith.ir.traverse import free_variables, rewriter
 from tensorsmith.lang.define import compute_op, new_axis
 from tensorsmith.lang.factoring import merging, partial_results
+from tensorsmith.lang.reindexing import factors, loop_steps, reindexed
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp, Operation, Tensor, operations, post_order
 from tensorsmith.lang.transcript import Transcript, recorded
@@ -132,6 +133,31 @@ class Schedule:
             del self._by_tensor[old]
         _redirect(readers, dict(zip(stage.op.outputs, op.outputs, strict=True)))
         return op.outputs if len(op.outputs) > 1 else op.outputs[0]
+
+    @recorded
+    def reindex(self, tensor: Tensor, scope: Scope) -> tuple[Tensor, Tensor, Tensor]:
+        """Compute a sum of products into a tensor that has an axis for each of its present loops,
+        from copies in `scope` of its two factors, which have one for each loop that they vary with.
+
+        Gives the sum and the copies. These hold zeros where a last tile overhangs, so all tiles
+        are whole. The stage of `tensor` gets its plain loops back, and copies from the sum.
+        """
+        stage = self[tensor]
+        stage._require_compute("reindex")
+        if (sides := factors(stage.op)) is None:
+            raise stage._refuse("reindex", "it is not a sum of products")
+        marked = stage.kinds or stage.threads or stage.prefetches or stage.tensorization
+        if marked or stage.hosts:
+            raise stage._refuse("reindex", "its loops are marked or hold work", "do this first")
+        ends = [end for k in stage.op.reduce_axis for end in (k.first, k.extent)]
+        if moving := [var for var in free_variables(ends) if isinstance(var, Axis)]:
+            raise stage._refuse("reindex", f"the range to reduce over depends on {moving[0].name}")
+        total, left, right = reindexed(stage, sides)
+        for op, kept in ((left, scope), (right, scope), (total, "global")):
+            self._insert(op, kept, self.stages.index(stage))
+        stage.op = replace(stage.op, body=(total.outputs[0][loop_steps(stage)],))
+        stage.leaves, stage.relations = list(stage.op.axis), []
+        return total.outputs[0], left.outputs[0], right.outputs[0]
 
     def _require_factorable(self, stage: Stage, axis: Axis, factor_axis: int) -> int:
         """Gives the rank of the partial results."""

@@ -8,6 +8,7 @@ from tensorsmith.lang.schedule import Schedule, create_schedule
 from tensorsmith.schedules.contraction import schedule_contraction
 from tensorsmith.schedules.dataflow import Dataflow
 from tensorsmith.schedules.elementwise import schedule_elementwise, source_order
+from tensorsmith.schedules.gpu.auto import gpu_schedule
 from tensorsmith.schedules.integer_products import schedule_integer_product
 from tensorsmith.schedules.machine import Machine
 from tensorsmith.schedules.reduction import schedule_reduction
@@ -28,7 +29,10 @@ _RULES = (
 
 def auto_schedule(ops: Any, target: str | Target = "cpu") -> Schedule:
     """A fast schedule for one or more outputs, by the rules that models are compiled with."""
-    return schedule_for(ops, Machine(as_target(target).processor))
+    target = as_target(target)
+    if target.gpu:
+        return gpu_schedule(ops, target.gpu)
+    return schedule_for(ops, Machine(target.processor))
 
 
 def schedule_for(ops: Any, machine: Machine) -> Schedule:

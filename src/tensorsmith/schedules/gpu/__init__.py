@@ -1,0 +1,1 @@
+"""The default schedules for GPUs, which CUDA, OpenCL and Metal share."""

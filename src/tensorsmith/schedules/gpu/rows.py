@@ -1,0 +1,56 @@
+"""Stages that work row by row, such as softmax and the normalisations, in one launch.
+
+A team of threads reduces its row to each statistic in turn, and then writes it. What lies between
+the statistics is computed again in each pass, from a row that is in the cache by then.
+"""
+
+from __future__ import annotations
+
+from tensorsmith.ir.expr import Dim
+from tensorsmith.ir.sizes import product, same_size
+from tensorsmith.lang.stage import Stage
+from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
+from tensorsmith.schedules.elementwise import memory_order
+from tensorsmith.schedules.gpu.grid import PROCESSORS, innermost, typical
+from tensorsmith.schedules.gpu.reduction import extents, reduce_at
+from tensorsmith.schedules.gpu.team import Team
+from tensorsmith.target import Gpu
+
+# A few rows that are longer than this are better spread over many blocks, in several launches.
+_LONGEST_ROW = 1 << 16
+
+
+def schedule_rows(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
+    """Schedule `stage` and the reductions that it broadcasts, if each has one result to a row."""
+    if stage.op.reduction is not None:
+        return []
+    members, shared = flow.row_chain(stage, stage.op.axis)
+    axes = memory_order(flow, stage)
+    rows = [axis for axis in axes if axis in shared or is_unit(axis)]
+    within = [axis for axis in axes if axis not in set(rows)]
+    statistics = [member for member in members if member.op.reduce_axis]
+    count = product(axis.extent for axis in rows)
+    if not (rows and within and statistics) or not all(_fits(flow, m, count) for m in members):
+        return []
+    results, steps = extents(statistics[0])
+    if results < PROCESSORS and typical(within, 1) > _LONGEST_ROW:
+        return []
+    for member in members:
+        if member not in statistics:
+            flow.inline(member)
+    steps = max(steps, typical(within, 1))
+    team = Team.choose(results, steps, gpu.warp, adjacent=axes[-1] not in shared)
+    loop = team.assign(stage, rows)
+    innermost(stage, within)
+    team.share(stage, within)
+    for member in statistics:
+        reduce_at(flow, member, team, stage, loop)
+    return [stage, *members]
+
+
+def _fits(flow: Dataflow, member: Stage, rows: Dim) -> bool:
+    """Whether `member` is a statistic of the row, or else can be inlined without being repeated."""
+    if member.op.reduction is not None:
+        return is_rectangular(member.op) and same_size(product(member.op.outputs[0].shape), rows)
+    readers = flow.readers(member)
+    return all(len({load.indices for load in flow.reads(r, member)}) == 1 for r in readers)
