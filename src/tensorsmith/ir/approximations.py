@@ -43,6 +43,7 @@ _INVERSE_PI = (0x517CC1, 0xB72722, 0x0A94FE, 0x13ABE8, 0xFA9A6E, 0xE06DB1, 0x4AC
 _ROUNDER = 1.5 * 2**23
 _FRACTION_BITS = 23
 _BIAS = 127
+_HEADROOM = _FRACTION_BITS + 1
 _SIGN = -(2**31)
 
 
@@ -69,6 +70,14 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
         pairs = [low + high * x for low, high in zip(terms[::2], terms[1::2], strict=False)]
         terms, x = pairs + terms[2 * len(pairs) :], x * x
     return terms[0]
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The fewest operations, for callers that run several vectors side by side."""
+    value: Expr = const(coefficients[-1], FLOAT32)
+    for coefficient in reversed(coefficients[:-1]):
+        value = value * x + coefficient
+    return value
 
 
 def _subtract_multiple(x: Expr, count: Expr, parts: Sequence[float]) -> Expr:
@@ -102,10 +111,15 @@ def _exp_below_zero(x: Expr) -> Expr:
     """Half the work of `_exp`. It is for a difference, whose own rounding is no smaller than what
     a short log(2) adds."""
     exponent, r = _reduce_exponent(maximum(x, -88), _BIAS, [math.log(2)])
-    power: Expr = const(_EXP[-1], FLOAT32)
-    for coefficient in reversed(_EXP[:-1]):
-        power = power * r + coefficient
-    return power * _power_of_two(exponent)
+    return _horner(r, _EXP) * _power_of_two(exponent)
+
+
+def _sigmoid(x: Expr) -> Expr:
+    # Both sides of the quotient are scaled up, so that only the division meets denormals.
+    one, below = 2.0**_HEADROOM, maximum(_float(_bits(x) | _SIGN), -104.5)
+    exponent, r = _reduce_exponent(below, _BIAS + _HEADROOM, _LOG_2)
+    decay = _horner(r, (1, 1, *_EXPM1)) * _power_of_two(exponent)
+    return select(x < 0, decay, one) / (one + decay)
 
 
 def _expm1(x: Expr) -> Expr:
@@ -183,6 +197,7 @@ def _cos(x: Expr) -> Expr:
 APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": _exp,
     "exp_below_zero": _exp_below_zero,
+    "sigmoid": _sigmoid,
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,

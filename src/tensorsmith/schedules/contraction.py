@@ -6,12 +6,13 @@ This cuts them into blocks for the caches and tasks for the threads, around a re
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorsmith.ir.expr import Axis
+from tensorsmith.ir.sizes import estimate
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
-from tensorsmith.schedules.dataflow import Dataflow
+from tensorsmith.schedules.dataflow import Dataflow, is_unit
 from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any
 from tensorsmith.schedules.machine import Machine, volume
 from tensorsmith.schedules.register_tile import (
@@ -41,7 +42,8 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     product = Contraction.of(flow.op(total)) or product
     lanes = machine.lanes(total.op.outputs[0].dtype)
     width = machine.tile_vectors * lanes
-    height = 1 if product.row is None else machine.tile_rows(product.row.extent)
+    vectors = min(-(-volume([product.column]) // lanes), machine.tile_vectors)
+    height = 1 if product.row is None else machine.tile_rows(product.row.extent, vectors)
     in_order = reads_panels(flow, total, product, width)
     repack = product.rows > 2 * height and not in_order
     stored = product.right.buffer.shape[-1]
@@ -59,6 +61,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     else:
         depth = volume(total.op.reduce_axis)
         blocks = _Blocks.choose(product, machine, depth, (height, width), repack=repack)
+        blocks = replace(blocks, side_by_side=not repack and _side_by_side(flow, product, machine))
     tiled = [] if product.row is None else parts[product.row], parts[product.column]
 
     packed = pack_right(flow, total, product, width, multiple) if repack else None
@@ -125,6 +128,8 @@ def _tile(
         outer = [*batch, *row_blocks, *column_blocks]
     # A band has few rows, so there it is the panel that stays in the first-level cache.
     inner = [*bands, *panels, *row_tiles] if bands or store.site else [*row_tiles, *panels]
+    if blocks.side_by_side and not blocks.streams:
+        outer, inner = [*column_blocks, *row_blocks], [*row_tiles, *batch, *panels]
     store.reorder(*outer, *inner, *tile_rows, *tile_columns)
     if not whole_tasks:
         outer, inner = [*outer, *inner], []
@@ -141,6 +146,17 @@ def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[St
         return []
     chain, shared = flow.row_chain(total, [product.row])
     return chain if shared else []
+
+
+def _side_by_side(flow: Dataflow, product: Contraction, machine: Machine) -> bool:
+    """Whether each row holds the whole batch, as a pixel does the groups of a convolution, and
+    all their right operands stay in the cache."""
+    batch = [axis for axis in product.batch if not is_unit(axis)]
+    cached = 2 * estimate(product.right.buffer.nbytes) <= machine.processor.l2_bytes
+    if product.row is None or not batch or not cached:
+        return False
+    row = flow.stride(product.left, product.row)
+    return all(flow.stride(product.left, axis) < row for axis in batch)
 
 
 def _task_of(stage: Stage) -> tuple[Stage, Axis] | None:
@@ -162,6 +178,7 @@ class _Blocks:
     row_tiles: int | None = None
     streams: bool = False
     band: int | None = None  # row tiles whose left operand is made just before they use it
+    side_by_side: bool = False  # whether a row tile goes through the whole batch at once
 
     @staticmethod
     def choose(

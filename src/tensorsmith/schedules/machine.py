@@ -38,15 +38,18 @@ class Machine:
     def panel_bytes(self) -> int:
         return self.tile_vectors * self.processor.vector_bytes
 
-    def tile_rows(self, rows: Dim) -> int:
+    def tile_rows(self, rows: Dim, vectors: int | None = None) -> int:
         """A register tile is as tall as registers allow, unless that leaves a thin tail."""
+        vectors = vectors or self.tile_vectors
         tallest = (self.processor.registers - 1) // self.tile_vectors - 1
+        if vectors == 1 < self.tile_vectors:
+            tallest = _BUSY_ACCUMULATORS
         if not isinstance(rows, int):
             return self.choices.pick("tile rows", tallest, range(3, tallest))
 
         def cycles(height: int) -> float:
-            busy = max(height * self.tile_vectors, _BUSY_ACCUMULATORS)
-            return busy + 0.25 * self.tile_vectors if height else 0
+            busy = max(height * vectors, _BUSY_ACCUMULATORS)
+            return busy + 0.25 * vectors if height else 0
 
         def total(height: int) -> float:
             return rows // height * cycles(height) + cycles(rows % height)

@@ -78,9 +78,8 @@ def _lanes(loop: For, vector_bytes: int) -> int:
     exprs = list(walk(*(expr for stmt in walk_stmt(loop.body) for expr in operands(stmt))))
     widest = max((expr.dtype.size for expr in exprs if expr.dtype is not INDEX), default=4)
     lanes = max(vector_bytes // widest, 1)
-    is_long = isinstance(loop.extent, Const) and loop.extent.value > _UNROLLED_VECTORS * lanes
     waits = any(isinstance(expr, Call) and expr.function in _LONG_CHAINS for expr in exprs)
-    return lanes * _INTERLEAVED if is_long and waits else lanes
+    return lanes * _INTERLEAVED if waits and isinstance(loop.extent, Const) else lanes
 
 
 def _in_vectors(loop: For, lanes: int, simplify: Simplifier) -> Stmt:
