@@ -167,7 +167,7 @@ class Case:
             yield data, values, expected
 
 
-def random_case(random):
+def random_case(random, *, gpu=False):
     shape = [te.var(name) if random.random() < 0.4 else random.choice(EXTENTS) for name in "mn"]
     tensor = source = te.placeholder(shape, "int32", "x")
     references = []
@@ -175,14 +175,14 @@ def random_case(random):
         result, reference = random.choice(STEPS)(tensor)
         tensor = _as_int32(result)
         references.append(reference)
-    return Case(source, tensor, references, random_schedule(tensor, random))
+    return Case(source, tensor, references, random_schedule(tensor, random, gpu=gpu))
 
 
 def _as_int32(x):
     return x if x.dtype == "int32" else te.compute(x.shape, lambda *i: x[i].astype("int32"))
 
 
-def random_schedule(output, random):
+def random_schedule(output, random, *, gpu=False):
     """Tries primitives at random, and does without those that are refused."""
     s = te.create_schedule(output)
     for primitives, most in ((_add_stage, 1), (_reshape_loops, 3), (_place, 1), (_mark, 2)):
@@ -190,6 +190,9 @@ def random_schedule(output, random):
             for _ in range(random.choice([0, 1, most]) if stage.leaves else 0):
                 with suppress(ScheduleError):
                     primitives(s, stage, random)
+        if gpu and primitives is _place:
+            for stage in [stage for stage in reversed(s.stages) if not stage.inlined]:
+                _bind_loops(stage, random)
     return s
 
 
@@ -251,3 +254,20 @@ def _mark(s, stage, random):
             stage.prefetch(random.choice(stage.op.input_tensors), loop, 2)
         case "vectorize" | "unroll" | "parallel" as primitive:
             getattr(stage, primitive)(loop)
+
+
+def _bind_loops(stage, random):
+    """A stage of its own gets a launch. One inside another may be shared, and share its work."""
+    tags = ["threadIdx.x", "threadIdx.x", "threadIdx.y", "threadIdx.z", "vthread"]
+    if stage.site is None:
+        tags += ["blockIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z"]
+    elif random.random() < 0.5:
+        stage.set_scope("shared")
+    wanted = random.randint(1, 4) if stage.site is None else random.choice([0, 0, 1, 2])
+    for _ in range(20 if stage.leaves else 0):
+        if sum(not thread.is_virtual for thread in stage.threads.values()) < wanted:
+            loop, tag = random.choice(stage.leaves), random.choice(tags)
+            with suppress(ScheduleError):
+                if tag.startswith("thread") and random.random() < 0.6:
+                    loop = stage.split(loop, factor=random.choice([2, 3, 4]))[1]
+                stage.bind(loop, te.thread_axis(tag))

@@ -37,10 +37,10 @@ def device_compiler_key(target: Target) -> str | None:
 
 def _metal_library(source: str, target: Target) -> list[Code]:
     callback = get_global_func(_METAL_CALLBACK, allow_missing=True)
-    if callback is None:
+    library = callback(source, target) if callback else None
+    if library is None:
         return []
-    library = callback(source, target)
     if not isinstance(library, bytes | bytearray | memoryview) or not library:
-        found = "none" if isinstance(library, bytes | bytearray) else type(library).__name__
+        found = "no bytes" if isinstance(library, bytes | bytearray) else type(library).__name__
         raise ArgumentTypeError(f"{_METAL_CALLBACK} must return a metallib's bytes, got {found}")
     return [Code("metallib", bytes(library))]

@@ -12,11 +12,12 @@ from tensorsmith.ir.dtype import FLOAT64, INDEX, INT64, as_dtype
 from tensorsmith.ir.expr import TRUE, Expr, Var
 from tensorsmith.ir.program import DeviceKernel
 from tensorsmith.ir.simplify import Simplifier
-from tensorsmith.ir.stmt import Allocate, Invoke, Let, Stmt, Store, View, allocating, block
+from tensorsmith.ir.stmt import Allocate, For, Invoke, Let, Stmt, Store, View, allocating, block
 from tensorsmith.ir.traverse import captures, operands, rewrite_stmt, swap_buffers, walk, walk_stmt
 from tensorsmith.ir.verify import verify
-from tensorsmith.lang.lowering.gpu.memory import Memory, drop_idle_barriers
-from tensorsmith.lang.lowering.gpu.threads import BLOCKS, THREADS, Grid, verify_barriers
+from tensorsmith.lang.lowering.gpu.barriers import drop_idle_barriers, rejoin, verify_barriers
+from tensorsmith.lang.lowering.gpu.memory import Memory
+from tensorsmith.lang.lowering.gpu.threads import BLOCKS, THREADS, Grid
 from tensorsmith.lang.lowering.gpu.vectors import vectorize
 from tensorsmith.lang.lowering.gpu.virtual import interleave
 from tensorsmith.lang.lowering.hoist import hoist_divisions
@@ -33,7 +34,8 @@ def launch(name: str, body: Stmt, gpu: Gpu, simplify: Simplifier) -> tuple[Stmt,
     verify_barriers(body)
     grid = Grid(body, simplify)
     memory = Memory(body, grid, simplify)
-    body = hoist_divisions(drop_idle_barriers(memory.place(grid.one_thread(body))))
+    body = memory.place(grid.one_thread(body))
+    body = hoist_divisions(drop_idle_barriers(rejoin(body) if gpu.kind == "opencl" else body))
     captured, variables = captures(body)
     buffers = [buffer for buffer in captured if buffer not in memory.shared]
     scalars = [_Scalar(var) for var in variables if var not in set(grid.indices.values())]
@@ -54,9 +56,13 @@ def launch(name: str, body: Stmt, gpu: Gpu, simplify: Simplifier) -> tuple[Stmt,
     if gpu.kind == "metal":
         _check_for_metal(kernel, f"the kernel for {results}")
     counts = (grid.sizes[tag] for tag in BLOCKS)
-    call = Invoke(name, (*counts, *buffers, *(scalar.argument for scalar in scalars)))
+    arguments = (*counts, *buffers, *(scalar.argument for scalar in scalars))
+    call = allocating(memory.pools, Invoke(name, arguments))
+    for var in grid.rounds.values():
+        assert var.stop is not None
+        call = For(var, var.stop, call)
     checks = [] if grid.check.condition is TRUE else [grid.check]
-    return block(*checks, allocating(memory.pools, call)), kernel
+    return block(*checks, call), kernel
 
 
 def _private(stmt: Stmt) -> Stmt:

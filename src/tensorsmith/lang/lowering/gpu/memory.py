@@ -12,7 +12,7 @@ from tensorsmith.ir.build import as_index, maximum
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import format_shape, ravel
-from tensorsmith.ir.stmt import Allocate, Barrier, Block, For, Let, Stmt, View, block
+from tensorsmith.ir.stmt import Allocate, For, Let, Stmt, View, block
 from tensorsmith.ir.traverse import map_bodies, swap_buffers, walk_stmt
 from tensorsmith.lang.lowering.gpu.threads import Grid
 
@@ -72,26 +72,3 @@ class Memory:
 
 def _fits_the_stack(buffer: Buffer) -> bool:
     return isinstance(buffer.nbytes, int) and buffer.nbytes <= _LARGEST_ON_STACK
-
-
-def drop_idle_barriers(stmt: Stmt) -> Stmt:
-    """Remove the barriers that start a kernel or follow another."""
-
-    def visit(stmt: Stmt, is_settled: bool) -> tuple[Stmt, bool]:
-        match stmt:
-            case Barrier():
-                return block() if is_settled else stmt, True
-            case Let() | View():
-                return stmt, is_settled
-            case Allocate(buffer, body):
-                body, is_settled = visit(body, is_settled)
-                return Allocate(buffer, body), is_settled
-            case Block(statements):
-                kept = []
-                for inner in statements:
-                    result, is_settled = visit(inner, is_settled)
-                    kept.append(result)
-                return block(*kept), is_settled
-        return map_bodies(stmt, lambda body: visit(body, False)[0]), False
-
-    return visit(stmt, True)[0]
