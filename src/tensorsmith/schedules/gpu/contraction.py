@@ -73,7 +73,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
         is_static=static_shape([axis.extent for axis in total.leaves]) is not None,
     )
     tiling = Tiling.choose(problem, gpu)
-    tiles, slices = _in_tiles(flow, total, rows, columns, tiling)
+    tiles, slices = _in_tiles(_as_matrices(flow, total, rows, columns), tiling)
     groups = [[part for axis in axes for part in parts[axis]] for axes in (rows, columns)]
     row, column = (merge(store, group) for group in groups)
     if tiling.parts == 1:
@@ -96,19 +96,29 @@ def _reindex(stage: Stage, scope: Scope) -> list[Stage]:
     return [schedule[tensor] for tensor in schedule.reindex(stage.op.output(0), scope)]
 
 
-def _in_tiles(
-    flow: Dataflow, total: Stage, rows: list[Axis], columns: list[Axis], tiling: Tiling
-) -> tuple[Stage, list[Stage]]:
+def _as_matrices(flow: Dataflow, total: Stage, rows: list[Axis], columns: list[Axis]) -> Stage:
+    """The sum over one axis, with rows and columns as its last two. It is a step of its own since
+    the operands' indices are easily proved to be in range here, and hardly at all within tiles."""
+    for group in (rows, columns, _summing_order(flow, total)):
+        merge(total, group)
+    matrices, *operands = _reindex(total, "global")
+    for stage in (total, *operands):
+        stage.compute_inline()
+    return matrices
+
+
+def _in_tiles(matrices: Stage, tiling: Tiling) -> tuple[Stage, list[Stage]]:
     """The sum, whose last axes are those within a tile, and its operands, whose last axes are one
     of those and the steps within a slice."""
-    summed = merge(total, _summing_order(flow, total))
-    row_tiles, row = total.split(merge(total, rows), tiling.rows.size)
-    column_tiles, column = total.split(merge(total, columns), tiling.columns.size)
-    turns, step = total.split(summed, tiling.depth)
-    outer = total.split(turns, nparts=tiling.parts) if tiling.parts > 1 else [turns]
-    innermost(total, [row_tiles, column_tiles, *outer, row, column, step])
-    tiles, *slices = _reindex(total, "shared")
-    total.compute_inline()
+    rows, columns, summed = matrices.leaves[-3:]
+    row_tiles, column_tiles, row, column = matrices.tile(
+        rows, columns, tiling.rows.size, tiling.columns.size
+    )
+    turns, step = matrices.split(summed, tiling.depth)
+    outer = matrices.split(turns, nparts=tiling.parts) if tiling.parts > 1 else [turns]
+    innermost(matrices, [row_tiles, column_tiles, *outer, row, column, step])
+    tiles, *slices = _reindex(matrices, "shared")
+    matrices.compute_inline()
     return tiles, slices
 
 

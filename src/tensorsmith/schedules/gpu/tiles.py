@@ -16,13 +16,13 @@ _SHARED_READS = 48  # elements, counting those that several threads of a warp re
 _GLOBAL_READS = 8
 # The cycles from asking for a tile to having it, and those that one more launch takes.
 _LATENCY = 700
-_LAUNCH = 5000
+_LAUNCH = 7000
 # The registers of a thread beside its sums, and the most that those may take.
 _OTHER_REGISTERS = 56
 _SUM_BYTES = 256
 # The sum is cut into parts only for results known to be this few, since each part stores them all.
 _FEW_RESULTS = 1 << 19
-_PARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_PARTS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Tiling:
         sums = self.rows.each * self.columns.each
         registers = self.threads * (sums + _OTHER_REGISTERS)
         resident = min(_REGISTERS // registers, _RESIDENT_THREADS // self.threads)
-        step = sums / _MULTIPLY_ADDS + (self.rows.each + self.columns.each) / _SHARED_READS
+        step = max(sums / _MULTIPLY_ADDS, (self.rows.each + self.columns.each) / _SHARED_READS)
         work = self.threads * self.depth * step + self._loads / _GLOBAL_READS
         # Blocks that are resident together wait for memory together.
         cycles = blocks * work + _count(blocks, resident) * _LATENCY
