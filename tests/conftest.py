@@ -6,6 +6,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("TENSORSMITH_THREADS", None)
 
 import pytest
+from emulation.backends import gpu_backend  # noqa: F401 (a fixture)
 from hypothesis import HealthCheck, Phase, settings
 
 settings.register_profile(
@@ -24,6 +25,7 @@ def pytest_runtest_makereport(item):
     """In CI every tool is installed, so only missing hardware may skip a test."""
     report = yield
     skipped = report.skipped and not hasattr(report, "wasxfail")
-    if skipped and os.environ.get("CI") and not item.get_closest_marker("hardware"):
+    may_skip = item.get_closest_marker("hardware") or item.get_closest_marker("gpu")
+    if skipped and os.environ.get("CI") and not may_skip:
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[-1]}"
     return report

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tensorsmith._version import __version__
 from tensorsmith.errors import Error
 from tensorsmith.runtime.executor import GraphExecutor
+from tensorsmith.runtime.gpu import Loadable, drivers
 from tensorsmith.runtime.module import Function, Module, load_module
 from tensorsmith.runtime.params import load_param_dict, save_param_dict
 from tensorsmith.runtime.registry import get_global_func, register_global_func
@@ -67,6 +68,15 @@ _LAZY_NAMES = {
     "compile": "driver.compile",
     "lower": "driver.build",
 }
+
+
+def _bare_library(kind: str) -> Loadable:
+    from tensorsmith.driver.device_access import bare_library
+
+    return bare_library(kind)
+
+
+drivers.build = _bare_library
 
 
 def __getattr__(name: str) -> Any:

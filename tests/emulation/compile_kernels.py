@@ -1,0 +1,80 @@
+"""The emulated drivers' compiler: `compile_kernels.py ZIG FOLDER SOURCE`.
+
+It prints the path of a shared library with the kernels of SOURCE, a .cu or .metal file, or else
+the errors. Each kernel gains a function that unpacks its parameters, and a section of its own for
+its shared memory.
+"""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+INCLUDE = Path(__file__).with_name("include")
+HEADS = {
+    ".cu": r'^extern "C" __global__ void (?:__launch_bounds__\((\d+)\) )?(\w+)\((.*?)\) ?\{',
+    ".metal": r"^kernel void ()(\w+)\((.*?)\) ?\{",
+}
+SHARED = {".cu": r"\b__shared__\b", ".metal": r"\bthreadgroup\b(?= \w+ \w+\[)"}
+BUILT_INS = {"threadgroup_position_in_grid": "block", "thread_position_in_threadgroup": "item"}
+FLAGS = """-x c++ -std=c++14 -O1 -fPIC -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing
+-ffp-contract=off -fno-math-errno -Wno-unknown-attributes -Wno-unknown-pragmas
+-fsanitize=alignment,array-bounds -fsanitize-trap=all"""
+
+
+def unpacking(parameters):
+    """The letter of each word that the kernel takes, and its arguments in terms of the words."""
+    kinds, arguments = {}, []
+    for parameter in filter(str.strip, parameters.split(",")):
+        attribute = re.search(r"\[\[(\w+)(?:\((\d+)\))?\]\]", parameter)
+        if attribute and attribute[1] in BUILT_INS:
+            arguments.append(f"emulated_thread.{BUILT_INS[attribute[1]]}")
+            continue
+        slot = int(attribute[2]) if attribute else len(kinds)
+        pointee, star, _ = parameter.strip().rpartition("*")
+        kinds[slot] = "p" if star else "i"
+        arguments.append(f"({pointee + '*' if star else 'long long'})words[{slot}]")
+    return "".join(kinds[slot] for slot in range(len(kinds))), ", ".join(arguments)
+
+
+def as_cpp(source, suffix):
+    heads = list(re.finditer(HEADS[suffix], source, re.MULTILINE | re.DOTALL))
+    starts = [*(head.start() for head in heads), len(source)]
+    parts, helpers, rows = [source[: starts[0]]], ["\nEmulatedThread emulated_thread;"], []
+    for at, head in enumerate(heads):
+        threads, name, parameters = head.groups()
+        storage = f'__attribute__((section("shared{at}"))) static'
+        parts.append(re.sub(SHARED[suffix], storage, source[starts[at] : starts[at + 1]]))
+        kinds, arguments = unpacking(parameters)
+        bounds = [f"__{side}_shared{at}" for side in ("start", "stop")]
+        helpers += [f'extern "C" __attribute__((weak)) char {bound}[];' for bound in bounds]
+        run = f"static void run{at}(const unsigned long long* words)"
+        helpers.append(f"{run} {{ {name}({arguments}); }}")
+        rows.append(f'{{"{name}", "{kinds}", {threads or 1024}, run{at}, {", ".join(bounds)}}},')
+    table = ["const EmulatedKernel emulated_kernels[] = {", *rows, "{}};"]
+    return "".join(parts) + "\n".join(helpers + table)
+
+
+def main(zig, folder, path):
+    cpp = as_cpp(path.read_text(), path.suffix)
+    headers = [header.read_text() for header in sorted(INCLUDE.iterdir())]
+    key = hashlib.sha256("".join([cpp, FLAGS, *headers]).encode()).hexdigest()[:32]
+    library = folder / f"{key}.so"
+    if not library.exists():
+        prelude = ["-include", "cuda_kernel.h"] if path.suffix == ".cu" else []
+        built, linked = path.with_suffix(".o"), path.with_suffix(".so")
+        clang = [zig, "clang", *FLAGS.split(), f"-I{INCLUDE}", *prelude, "-c", "-", "-o", built]
+        link = ["gcc", "-shared", "-Wl,-Bsymbolic", built, "-lm", "-o", linked]
+        for command in clang, link:
+            if subprocess.run(command, input=cpp.encode(), stderr=sys.stdout).returncode:
+                return 1
+        built.unlink()
+        os.replace(linked, library)
+    print(library, end="")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(Path, sys.argv[1:])))

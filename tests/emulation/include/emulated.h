@@ -1,0 +1,34 @@
+// What an emulated driver and the kernels that it has compiled know of each other.
+#pragma once
+
+struct EmulatedIndex {
+  unsigned x, y, z;
+};
+
+// The thread that is running.
+struct EmulatedThread {
+  EmulatedIndex block, item, grid_size, block_size;
+  void (*barrier)(int line);
+};
+
+struct EmulatedKernel {
+  const char* name;   // null ends the list
+  const char* kinds;  // a letter for each parameter: 'p' is a pointer, and 'i' an integer
+  int most_threads;
+  void (*run)(const unsigned long long* words);
+  char *shared, *shared_end;
+};
+
+extern "C" {
+extern EmulatedThread emulated_thread;
+extern const EmulatedKernel emulated_kernels[];
+}
+
+// The functions of floats that CUDA and Metal both have.
+// clang-format off
+#define EMULATED_UNARY(X)                                                                        \
+  X(acos) X(acosh) X(asin) X(asinh) X(atan) X(atanh) X(ceil) X(cos) X(cosh) X(exp) X(exp2)       \
+  X(exp10) X(fabs) X(floor) X(log) X(log2) X(log10) X(rint) X(round) X(sin) X(sinh) X(sqrt) X(tan) \
+  X(tanh) X(trunc)
+#define EMULATED_BINARY(X) X(atan2) X(copysign) X(fmax) X(fmin) X(fmod) X(pow)
+// clang-format on
