@@ -13,6 +13,7 @@ from tensorsmith.cli import quantization
 from tensorsmith.cli.display import format_bytes, printable, showing_progress
 from tensorsmith.cli.inputs import Constants, read_constants
 from tensorsmith.cli.options import Shapes, parse_shapes
+from tensorsmith.cli.plugins import PluginPaths, read_plugins
 from tensorsmith.cli.timed import TuningLog
 from tensorsmith.errors import ArgumentError
 from tensorsmith.files import require_writable
@@ -43,6 +44,7 @@ def command(
         bool, typer.Option(help="Faster 3x3 convolutions, which spread a NaN over a 4x4 tile.")
     ] = True,
     tuning: TuningLog = None,
+    plugin: PluginPaths = None,
     quantize: quantization.Quantize = None,
     calibration: quantization.Calibration = None,
     mixed: quantization.Mixed = True,
@@ -63,7 +65,8 @@ def command(
     with showing_progress(quiet=quiet) as progress:
         machine, report = ts.Target(target, cpu=cpu), None
         progress("reading", 0, 1)
-        source = import_model(model, parse_shapes(shape), read_constants(constant))
+        plugins = read_plugins(plugin, model)
+        source = import_model(model, parse_shapes(shape), read_constants(constant), plugins=plugins)
         if calibration:
             result = quantization.quantized(
                 source, machine, calibration, mixed, max_error, keep, progress

@@ -17,11 +17,11 @@ def foreign_code(program: Program) -> list[ForeignCode]:
 
 
 def foreign_objects(program: Program, toolchain: Toolchain) -> list[Path]:
-    return [path for code in foreign_code(program) for path in code.objects(toolchain)]
+    return list({path: 0 for code in foreign_code(program) for path in code.objects(toolchain)})
 
 
 def foreign_libraries(program: Program, toolchain: Toolchain) -> list[Path]:
-    return [path for code in foreign_code(program) for path in code.libraries(toolchain)]
+    return list({path: 0 for code in foreign_code(program) for path in code.libraries(toolchain)})
 
 
 def call_lines(name: str, values: str, count: int) -> list[str]:

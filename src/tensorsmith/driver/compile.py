@@ -62,6 +62,7 @@ def compile(  # noqa: A001
     dynamic_shapes: Any = None,
     winograd: bool = True,
     tuning: StrPath | None = None,
+    plugins: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> CompiledModule:
     """Compile a model into a module with one function, `main`.
@@ -73,6 +74,7 @@ def compile(  # noqa: A001
     with the given contents. Winograd's algorithm makes 3x3 convolutions faster
     but spreads a NaN or an infinity over a 4x4 tile; `winograd=False` turns it off.
     `tuning` is a log that `tensorsmith tune` wrote.
+    `plugins` supplies operators that are missing: a manager, or names and functions on tensors.
     `progress(stage, done, total)` is called as the work advances.
     """
     target, progress = as_target(target), progress or silent
@@ -80,7 +82,7 @@ def compile(  # noqa: A001
         raise UnsupportedError(f"the tuner works for CPUs only, and the target is {target.kind}")
     decisions = Decisions(read_tuning(tuning, target))
     progress("reading", 0, 1)
-    imported = import_model(model, shapes, constants, example_inputs, dynamic_shapes)
+    imported = import_model(model, shapes, constants, example_inputs, dynamic_shapes, plugins)
     # The copy keeps later changes to the caller's graph out of `get_source`.
     graph = everywhere(rewrite, imported)
     if not graph.outputs:

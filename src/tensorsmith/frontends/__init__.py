@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, MissingPackageError
+from tensorsmith.frontends.plugins import Plugins
 from tensorsmith.graph.graph import Graph
 
 
@@ -19,8 +20,10 @@ def import_model(
     constants: Mapping[str, Any] | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    plugins: Mapping[str, Any] | None = None,
 ) -> Graph:
     """The graph of a model in any supported form. A frontend is imported only when it is needed."""
+    supplied = Plugins(plugins)
     is_path = isinstance(model, str | os.PathLike)
     # Whoever holds an object of PyTorch's has imported it.
     pytorch = sys.modules.get("torch")
@@ -33,7 +36,9 @@ def import_model(
             raise MissingPackageError("a .pt2 file", "torch", extra="torch")
         from tensorsmith.frontends.torch.importer import import_torch
 
-        return import_torch(model, shapes or {}, constants or {}, example_inputs, dynamic_shapes)
+        return import_torch(
+            model, shapes or {}, constants or {}, example_inputs, dynamic_shapes, supplied
+        )
     gluon = sys.modules.get("mxnet.gluon")
     is_block = gluon is not None and isinstance(model, gluon.Block)
     if is_block or (is_path and Path(model).suffix.lower() in (".json", ".params")):
@@ -49,7 +54,7 @@ def import_model(
     if is_path or type(model).__name__ == "ModelProto":
         from tensorsmith.frontends.onnx.importer import import_onnx
 
-        return import_onnx(model, shapes or {}, constants or {})
+        return import_onnx(model, shapes or {}, constants or {}, supplied)
     raise ArgumentTypeError(
         f"cannot compile a {type(model).__name__}",
         hint="pass the path of an ONNX, .pt2 or MXNet file, an onnx.ModelProto, a PyTorch module, "

@@ -26,6 +26,7 @@ from tensorsmith.frontends.onnx.node import CONVERTERS, ConstantNeededError, Ite
 from tensorsmith.frontends.onnx.reader import element_type, read_initializer, read_model
 from tensorsmith.frontends.onnx.scopes import Scope, label, subgraphs
 from tensorsmith.frontends.onnx.walker import CONTROL_FLOW, Model, Walker
+from tensorsmith.frontends.plugins import PLUGIN_HINT, Plugins
 from tensorsmith.graph.graph import Graph, Value
 from tensorsmith.graph.regions import Region
 from tensorsmith.ir.sizes import format_shape
@@ -39,13 +40,16 @@ Shapes = Mapping[str, Sequence[int | str]]
 
 
 def import_onnx(
-    source: StrPath | onnx.ModelProto, shapes: Shapes, constants: Mapping[str, Any] | None = None
+    source: StrPath | onnx.ModelProto,
+    shapes: Shapes,
+    constants: Mapping[str, Any],
+    plugins: Plugins,
 ) -> Graph:
     if isinstance(source, onnx.ModelProto):
         proto, folder = source, None
     else:
         proto, folder = read_model(source), Path(source).parent
-    model = Model(folder, {(f.domain, f.name, f.overload): f for f in proto.functions})
+    model = Model(folder, {(f.domain, f.name, f.overload): f for f in proto.functions}, plugins)
     opsets = opset_versions(proto.opset_import)
     _refuse_unsupported(proto.graph, model, opsets)
     if (opset := opsets.get("", _OLDEST_OPSET if opsets else 1)) < _OLDEST_OPSET:
@@ -53,7 +57,7 @@ def import_onnx(
             f"the model uses opset {opset}, and the oldest supported is {_OLDEST_OPSET}",
             hint="convert it with onnx.version_converter",
         )
-    scope, constants = Scope(proto.graph, opsets), constants or {}
+    scope = Scope(proto.graph, opsets)
     if unknown := {*shapes, *constants} - set(scope.inputs):
         required = (repr(name) for name in scope.inputs if name not in scope.initializers)
         hint = f"the inputs are {', '.join(required)}"
@@ -147,7 +151,8 @@ def _refuse_unsupported(graph: onnx.GraphProto, model: Model, opsets: Mapping[st
                         (function.node, {**opsets, **opset_versions(function.opset_import)})
                     )
             elif name not in CONVERTERS and name not in CONTROL_FLOW:
-                if not is_expandable(node.op_type, versions.get(domain, 1), domain):
+                is_known = is_expandable(node.op_type, versions.get(domain, 1), domain)
+                if not is_known and not model.plugins.find(domain, node.op_type):
                     missing.setdefault(name, []).append(repr(label(node)))
             elif domain not in versions and not domain:
                 raise ModelError(f"the model uses {name} but imports no opset for it")
@@ -158,7 +163,7 @@ def _refuse_unsupported(graph: onnx.GraphProto, model: Model, opsets: Mapping[st
 
     if missing:
         raise UnsupportedError(
-            f"unsupported operators: {', '.join(map(describe, sorted(missing)))}"
+            f"unsupported operators: {', '.join(map(describe, sorted(missing)))}", hint=PLUGIN_HINT
         )
 
 

@@ -127,6 +127,14 @@ class Node:
         """The one element of an input, checked not to be negative and fit for a shape."""
         return self.sizing.size(as_index(self.scalar(position)))
 
+    def attributes(self) -> dict[str, Any]:
+        """All of them, with lists of strings decoded as well."""
+        found = {one.name: self.attribute(one.name) for one in self.proto.attribute}
+        for one in self.proto.attribute:
+            if one.strings:
+                found[one.name] = [text.decode(errors="replace") for text in one.strings]
+        return found
+
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         for attribute in self.proto.attribute:
             if attribute.name == name:

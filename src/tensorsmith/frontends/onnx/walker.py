@@ -27,6 +27,7 @@ from tensorsmith.frontends.onnx import functions, loops
 from tensorsmith.frontends.onnx.node import CONVERTERS, ConstantNeededError, Item, Node, TensorList
 from tensorsmith.frontends.onnx.reader import read_initializer
 from tensorsmith.frontends.onnx.scopes import Scope, label, origin
+from tensorsmith.frontends.plugins import Plugin, Plugins, apply_plugin
 from tensorsmith.graph.graph import Value
 from tensorsmith.graph.regions import MOST_NESTING, Region
 from tensorsmith.ir.build import as_condition
@@ -49,10 +50,16 @@ class Model:
 
     folder: Path | None
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    plugins: Plugins
     expanded_nodes: int = field(default=0, init=False)
 
     def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
+
+    def plugin(self, node: onnx.NodeProto, opset: int) -> Plugin | None:
+        domain = functions.standard(node.domain)
+        found = self.plugins.find(domain, node.op_type)
+        return None if found and functions.is_expandable(node.op_type, opset, domain) else found
 
 
 class _Frame(NamedTuple):
@@ -137,6 +144,8 @@ class Walker:
                 self._call(scope, node, result)
             else:
                 self._complete(result if isinstance(result, Sequence) else [result])
+        elif plugin := self._model.plugin(proto, node.opset):
+            self._complete(apply_plugin(plugin, node.sizing, node.inputs, node.attributes()))
         else:
             self._call(scope, node, functions.expand_schema(proto, node.opset, node.items))
 

@@ -18,10 +18,11 @@ from tensorsmith.errors import (
     UnsupportedError,
     originating_in,
 )
+from tensorsmith.frontends.plugins import Plugins
 from tensorsmith.frontends.torch import converters  # noqa: F401
 from tensorsmith.frontends.torch.call import Call, Complex, as_array, element_type
 from tensorsmith.frontends.torch.guards import require_traced_sizes
-from tensorsmith.frontends.torch.interpreter import interpret, refuse_unsupported
+from tensorsmith.frontends.torch.interpreter import attach_plugins, interpret, refuse_unsupported
 from tensorsmith.frontends.torch.program import decompose, export, load, size_names, split_examples
 from tensorsmith.graph.graph import Graph
 from tensorsmith.graph.regions import Region
@@ -32,8 +33,9 @@ def import_torch(
     model: Any,
     shapes: Mapping[str, Sequence[int | str]],
     constants: Mapping[str, Any],
-    example_inputs: Any = None,
-    dynamic_shapes: Any = None,
+    example_inputs: Any,
+    dynamic_shapes: Any,
+    plugins: Plugins,
 ) -> Graph:
     names = {}
     if isinstance(model, torch.nn.Module):
@@ -44,6 +46,7 @@ def import_torch(
         traced = model if isinstance(model, ExportedProgram) else load(model)
     program = decompose(traced)
     _refuse_state(program)
+    attach_plugins(program.graph_module, plugins)
     refuse_unsupported(program.graph_module)
     region = Region(Graph())
     inputs = _Inputs(program, region.graph, shapes, constants, names).declare()

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
-from tensorsmith.errors import InternalError, UnsupportedError, originating_in
+from tensorsmith.errors import InternalError, ShapeError, UnsupportedError, originating_in
+from tensorsmith.frontends.plugins import PLUGIN_HINT, Plugin, Plugins, apply_plugin
 from tensorsmith.frontends.torch.call import (
     COMPLEX_CONVERTERS,
     CONVERTERS,
@@ -18,6 +20,8 @@ from tensorsmith.frontends.torch.call import (
 from tensorsmith.graph.graph import Value
 from tensorsmith.graph.regions import Region
 from tensorsmith.ir.sizes import format_shape
+
+_PLUGIN = "tensorsmith_plugin"
 
 
 def label(node: torch.fx.Node) -> str:
@@ -40,7 +44,51 @@ def _is_complex(node: torch.fx.Node) -> bool:
 
 
 def _converter(node: torch.fx.Node) -> Any:
-    return (COMPLEX_CONVERTERS if _is_complex(node) else CONVERTERS).get(node.target)
+    table = COMPLEX_CONVERTERS if _is_complex(node) else CONVERTERS
+    return table.get(node.target) or node.meta.get(_PLUGIN)
+
+
+def attach_plugins(module: torch.fx.GraphModule, plugins: Plugins) -> None:
+    """Note on each call the plugin that is named like its operator."""
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+            if isinstance(node.target, torch._ops.OpOverload):
+                plugin = plugins.find(*node.target._schema.name.split("::"))
+                node.meta[_PLUGIN] = plugin and partial(_call_plugin, plugin)
+
+
+def _call_plugin(plugin: Plugin, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Tensors are its inputs, and the other arguments its attributes, by their names in PyTorch."""
+    target: Any = call.node.target
+    declared = target._schema.arguments
+    given = {one.name: one.default_value for one in declared}
+    given |= dict(zip(given, args, strict=False)) | kwargs
+    inputs, attributes = [], {}
+    for name, item in given.items():
+        items = item if isinstance(item, list | tuple) else [item]
+        if any(isinstance(x, Value) for x in items):
+            inputs += items
+        elif item is not None:
+            attributes[name] = item
+    results = apply_plugin(plugin, call.sizing, inputs, attributes)
+    traced = call.node.meta["val"]
+    examples = traced if isinstance(traced, list | tuple) else [traced]
+    if len(results) != len(examples) or not all(map(_is_like, results, examples)):
+        theirs = ", ".join(f"{element_type(x.dtype)}{list(x.shape)}" for x in examples)
+        ours = ", ".join(f"{x.dtype}{list(x.shape)}" for x in results)
+        raise ShapeError(f"the plugin {plugin.name} gives {ours}, but PyTorch has {theirs}")
+    return results if examples is traced else results[0]
+
+
+def _has_shape(result: Value, example: torch.Tensor) -> bool:
+    return result.ndim == example.ndim and not any(
+        isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
+        for ours, theirs in zip(result.shape, example.shape, strict=True)
+    )
+
+
+def _is_like(result: Value, example: torch.Tensor) -> bool:
+    return _has_shape(result, example) and result.dtype == element_type(example.dtype)
 
 
 def refuse_unsupported(module: torch.fx.GraphModule) -> None:
@@ -53,7 +101,8 @@ def refuse_unsupported(module: torch.fx.GraphModule) -> None:
                 missing.setdefault(name, []).append(label(node))
     if missing:
         raise UnsupportedError(
-            f"unsupported operators: {', '.join(map(_describe, sorted(missing.items())))}"
+            f"unsupported operators: {', '.join(map(_describe, sorted(missing.items())))}",
+            hint=PLUGIN_HINT,
         )
 
 
@@ -94,10 +143,7 @@ def _conform(call: Call, result: Any) -> Any:
         return None
     if not isinstance(result, Value):
         raise UnsupportedError("this result of the operator cannot be computed")
-    if result.ndim != example.ndim or any(
-        isinstance(ours, int) and isinstance(theirs, int) and ours != theirs
-        for ours, theirs in zip(result.shape, example.shape, strict=True)
-    ):
+    if not _has_shape(result, example):
         raise InternalError(
             f"got shape {format_shape(result.shape)}, but PyTorch has {format_shape(example.shape)}"
         )
