@@ -23,9 +23,9 @@ def vector_add():
     return ts.build(te.create_schedule(c.op), [a, b, c], name="add")
 
 
-def best(statement, **names):
+def best(statement, repeat=250, **names):
     """Seconds per call. The least of many short runs, since noise only adds."""
-    return min(timeit.repeat(statement, globals=names, number=200, repeat=250)) / 200
+    return min(timeit.repeat(statement, globals=names, number=200, repeat=repeat)) / 200
 
 
 def from_cpp(module):

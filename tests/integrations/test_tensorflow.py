@@ -97,6 +97,16 @@ def test_static_shapes(module, name, inputs, outputs):
     assert [y.shape.as_list() for y in traced(module[name], *inputs).outputs] == outputs
 
 
+def test_output_shapes_in_eager_mode(module):
+    width = tf.Variable(1)
+    shapes = [[3, 2], tf.constant([3, 2]), [tf.constant(3), width]]
+    functions = [module.func("ramp", output_shape=shape) for shape in shapes]
+    width.assign(2)
+    for function in functions:
+        assert_close(function(A), A[:, None] + [0, 1])
+        assert_close(tf.function(function)(A), A[:, None] + [0, 1])
+
+
 def test_output_shapes_in_a_session(module):
     with tf.Graph().as_default() as graph, v1.Session() as session:
         x, width = v1.placeholder("float32"), v1.placeholder("int32", [])

@@ -57,7 +57,7 @@ def also(error: Error, theirs: type[Exception], *arguments: Any) -> Error:
 
 
 @cache
-def _both(ours: type[Error], theirs: type[Exception]) -> type[Error]:
+def _both(ours: Any, theirs: Any) -> type[Error]:
     """No module holds such a class, so its instances are pickled as plain ones of ours."""
 
     def reduce(error: Error) -> tuple[Callable[..., Error], tuple[str], dict[str, Any]]:

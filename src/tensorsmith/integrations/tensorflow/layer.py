@@ -6,7 +6,6 @@ import base64
 from typing import Any
 
 import keras
-import numpy as np
 
 from tensorsmith.errors import ArgumentTypeError, UnsupportedError
 from tensorsmith.integrations import libraries
@@ -32,7 +31,7 @@ class Layer(keras.layers.Layer):  # type: ignore[misc]
 
     def get_config(self) -> dict[str, Any]:
         module, shapes = self.function._module, self.function._shapes
-        if not all(isinstance(shape, np.ndarray) for shape in shapes):
+        if not self.function._is_static:
             raise UnsupportedError("Keras cannot save an output_shape that holds tensors")
         return {
             **super().get_config(),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from tensorsmith.errors import (
     ArgumentTypeError,
     Error,
     MissingFileError,
-    ShapeError,
     UnknownNameError,
     UnsupportedError,
     originating_in,
@@ -23,6 +23,7 @@ from tensorsmith.files import StrPath
 from tensorsmith.integrations import libraries
 from tensorsmith.integrations.shapes import Traced, derived_shapes, exact_shapes, require_fit
 from tensorsmith.integrations.tensorflow.native import OPERATORS
+from tensorsmith.integrations.tensorflow.outputs import read_shapes, require_dtypes, shape_tensor
 from tensorsmith.runtime import abi
 from tensorsmith.runtime import module as runtime
 from tensorsmith.runtime.arguments import Arguments
@@ -64,10 +65,9 @@ class Module:
                     "this library was exported without its weights, and a graph carries one file",
                     hint="export it without `params`",
                 )
-        self._is_for_cuda = description["target"].get("device") == "cuda"
+        self._is_for_cuda = self._library._image.device == "cuda"
         self._threads = threads
         self._digest = libraries.digest(self._library)
-        self._eager_contents: Any = None
 
     def func(self, name: str, output_dtype: Any = None, output_shape: Any = None) -> Function:
         """The function `name`. By default its outputs' types and shapes come from the library.
@@ -81,18 +81,22 @@ class Module:
     def __getitem__(self, name: str) -> Function:
         return self.func(name)
 
-    def _contents(self) -> Any:
-        """The library as a tensor. Functions capture it, and a v1 graph has it once."""
-        with tf.init_scope(), tf.device("CPU"):
+    def _constant(self) -> Any:
+        with tf.device("CPU"):
             array = np.frombuffer(libraries.contents(self._library), np.uint8)
+            return tf.constant(array, name="tensorsmith_library")
+
+    _eager_contents = cached_property(_constant)
+
+    def _graph_contents(self) -> Any:
+        """The library as a tensor. Functions capture it, and a v1 graph has it once."""
+        with tf.init_scope():
             if tf.executing_eagerly():
-                if self._eager_contents is None:
-                    self._eager_contents = tf.constant(array)
                 return self._eager_contents
             # A collection whose key is no string stays out of checkpoints.
             found = tf.compat.v1.get_collection_ref(("tensorsmith", self._digest))
             if not found:
-                found.append(tf.constant(array, name="tensorsmith_library"))
+                found.append(self._constant())
             return found[0]
 
 
@@ -109,8 +113,9 @@ class Function:
         self._function = function
         self.__name__ = function.name
         with originating_in(function.name):
-            _require_dtypes(function.outputs, output_dtype)
-            self._shapes = _shapes(function.outputs, output_shape)
+            require_dtypes(function.outputs, output_dtype)
+            self._shapes = read_shapes(function.outputs, output_shape)
+        self._is_static = all(isinstance(shape, np.ndarray) for shape in self._shapes)
         self._input_dtypes = [tf.as_dtype(parameter.dtype) for parameter in function.inputs]
         self._output_dtypes = [tf.as_dtype(parameter.dtype) for parameter in function.outputs]
         self._operator = (
@@ -152,13 +157,12 @@ class Function:
                 tensors.append(item if is_tensor else tf.convert_to_tensor(item, dtype_hint=dtype))
                 letters += "t"
         is_eager = tf.executing_eagerly()
-        contents = module._eager_contents if is_eager else None
         known = None if is_eager else self._static_shapes(inputs, tensors)
         outputs = self._operator(
-            module._contents() if contents is None else contents,
+            module._eager_contents if is_eager else module._graph_contents(),
             tensors,
             scalars,
-            [_shape_tensor(shape) for shape in self._shapes],
+            self._eager_shapes if is_eager and self._is_static else self._shape_tensors(),
             self._output_dtypes,
             module._digest,
             self._function.name,
@@ -168,6 +172,11 @@ class Function:
         for output, shape in zip(outputs, known, strict=True) if known else ():
             output.set_shape(shape)
         return outputs
+
+    def _shape_tensors(self) -> list[Any]:
+        return [shape_tensor(shape) for shape in self._shapes]
+
+    _eager_shapes = cached_property(_shape_tensors)
 
     def _static_shapes(self, inputs: Sequence[Any], tensors: Sequence[Any]) -> list[list[Any]]:
         """What is known of the outputs while a graph is built. Wrong inputs fail here already."""
@@ -202,68 +211,11 @@ def _scalar(item: Any, parameter: Parameter) -> Any:
     """`item` in 64 bits. The library checks its kind and its range."""
     if not tf.is_tensor(item):
         [value] = Arguments.typed([item], [parameter], [False]).values
-        is_real = value.tag == abi.TAG_FLOAT
-        return np.float64(value.payload.real) if is_real else np.int64(value.payload.integer)
+        if value.tag == abi.TAG_FLOAT:
+            return tf.constant(value.payload.real, tf.float64)
+        return tf.constant(value.payload.integer, tf.int64)
     if not (item.dtype.is_floating or item.dtype.is_integer or item.dtype.is_bool):
         raise ArgumentTypeError(
             f"input {parameter.name!r} has dtype {item.dtype.name}, expected {parameter.dtype}"
         )
     return tf.cast(item, tf.float64 if item.dtype.is_floating else tf.int64)
-
-
-def _for_each(outputs: Sequence[Parameter], given: Any, key: str) -> Sequence[Any]:
-    if not isinstance(given, list | tuple) or len(given) != len(outputs):
-        names = ", ".join(output.name for output in outputs)
-        raise ArgumentError(f"{key} must be a list with an item for each output ({names})")
-    return given
-
-
-def _require_dtypes(outputs: Sequence[Parameter], given: Any) -> None:
-    dtypes = given if isinstance(given, list | tuple) else [given] * len(outputs)
-    for output, dtype in zip(outputs, _for_each(outputs, dtypes, "output_dtype"), strict=True):
-        try:
-            name = output.dtype if dtype is None else tf.as_dtype(dtype).name
-        except TypeError:
-            raise ArgumentTypeError(f"output_dtype is {dtype!r}, which is no dtype") from None
-        if name != output.dtype:
-            raise ArgumentTypeError(
-                f"output_dtype is {name}, but output {output.name!r} is {output.dtype}"
-            )
-
-
-def _shapes(outputs: Sequence[Parameter], given: Any) -> list[Any]:
-    if given is None:
-        return []
-    shapes = _for_each(outputs, given if outputs[1:] else [given], "output_shape")
-    return [_shape(output, shape) for output, shape in zip(outputs, shapes, strict=True)]
-
-
-def _shape(output: Parameter, given: Any) -> Any:
-    """A tensor, an array, or a list that has tensors in it."""
-    if _is_integer_tensor(given):
-        return given
-    sizes = list(given) if isinstance(given, list | tuple | np.ndarray | tf.TensorShape) else [None]
-    for size in sizes:
-        if _is_integer_tensor(size) and not size.shape.rank:
-            continue
-        if not isinstance(size, int | np.integer):
-            raise ArgumentTypeError(
-                f"output_shape is {given!r}",
-                hint="give a list of integers and scalar integer tensors, or an integer tensor",
-            )
-        if not 0 <= size < 2**63:
-            raise ShapeError(f"output_shape has the impossible size {size}")
-    if len(sizes) != len(output.shape or ()):
-        raise ShapeError(f"output_shape has {len(sizes)} axes, but the output is {output}")
-    return sizes if any(map(tf.is_tensor, sizes)) else np.array(sizes, np.int64)
-
-
-def _is_integer_tensor(item: Any) -> bool:
-    return bool(tf.is_tensor(item) and item.dtype.is_integer)
-
-
-def _shape_tensor(shape: Any) -> Any:
-    if isinstance(shape, list):
-        return tf.stack([tf.cast(n, tf.int64) if tf.is_tensor(n) else np.int64(n) for n in shape])
-    is_ready = isinstance(shape, np.ndarray) or shape.dtype in (tf.int32, tf.int64)
-    return shape if is_ready else tf.cast(shape, tf.int64)

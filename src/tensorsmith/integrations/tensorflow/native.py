@@ -51,8 +51,7 @@ def export_operator(path: StrPath) -> None:
         file.write(library.read_bytes())
 
 
-@abi.HostFunction
-def _host(*arguments: Any) -> int:
+def _serve(*arguments: Any) -> int:
     """Only text passes through TensorFlow, so an exception becomes its message."""
     if not registry.HOST.function(*arguments):
         return 0
@@ -66,8 +65,9 @@ def _register() -> Any:
     with _built() as library:
         operators = tf.load_op_library(str(library))
         host = ctypes.c_void_p.in_dll(ctypes.CDLL(str(library)), "tensorsmith_host")
-    host.value = ctypes.cast(_host, ctypes.c_void_p).value
+    host.value = ctypes.cast(_HOST, ctypes.c_void_p).value
     return operators
 
 
+_HOST = abi.HostFunction(_serve)
 OPERATORS = _register()

@@ -78,7 +78,7 @@ def _decompositions() -> tuple[AbstractContextManager[Any], dict[Any, Any]]:
     split = exported_program._split_decomp_table_to_cia_and_python_decomp
     composite, table = split(decompositions())
     whole = {op: rule for op, rule in composite.items() if op in CONVERTERS}
-    return exported_program._override_composite_implicit_decomp(whole), table  # type: ignore[no-untyped-call]
+    return exported_program._override_composite_implicit_decomp(whole), table
 
 
 def _weights(graph: GraphModule) -> set[torch.fx.Node]:

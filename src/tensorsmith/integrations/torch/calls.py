@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from tensorsmith.errors import ArgumentError, Error, ShapeError
 from tensorsmith.integrations.libraries import also
@@ -129,7 +131,7 @@ def _resolved(inputs: Sequence[Any], value_of: Callable[[Any], int]) -> list[Any
 
 
 def _adopt(result: Any) -> torch.Tensor:
-    return torch.from_dlpack(export_array(result) if hasattr(result, "flags") else result)
+    return from_dlpack(export_array(result) if isinstance(result, np.ndarray) else result)
 
 
 def remember(ctx: Any, inputs: Sequence[Any]) -> None:

@@ -68,7 +68,7 @@ def with_gradients(compiled: Callable[..., Any], module: GraphModule) -> Callabl
 
     class Recomputed(torch.autograd.Function):
         @staticmethod
-        @torch.amp.custom_fwd(device_type="cpu")
+        @torch.amp.custom_fwd(device_type="cpu")  # type: ignore[untyped-decorator]
         def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
             remember(ctx, inputs)
             outputs = tuple(y.detach() if torch.is_tensor(y) else y for y in compiled(*inputs))
@@ -77,7 +77,7 @@ def with_gradients(compiled: Callable[..., Any], module: GraphModule) -> Callabl
             return outputs
 
         @staticmethod
-        @torch.amp.custom_bwd(device_type="cpu")
+        @torch.amp.custom_bwd(device_type="cpu")  # type: ignore[untyped-decorator]
         def backward(ctx: Any, *slopes: Any) -> tuple[Any, ...]:
             is_nested, wanted = torch.is_grad_enabled(), ctx.needs_input_grad
             with torch.enable_grad():

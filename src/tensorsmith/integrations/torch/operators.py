@@ -20,7 +20,10 @@ from tensorsmith.runtime import module as runtime
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.module import Function
 
-_NAMESPACE = torch.library.Library("tensorsmith", "FRAGMENT")
+_NAMESPACE: Any = torch.library.Library("tensorsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
+_PLAIN_CPU = (
+    torch.DispatchKeySet(torch.DispatchKey.CPU).add(torch.DispatchKey.AutogradCPU).raw_repr()
+)
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 # By their hashes, so that a file which is named twice gives one operator.
 _loaded: dict[str, runtime.Module] = {}
@@ -112,11 +115,13 @@ def _define(
     def trace(*inputs: Any) -> Any:
         return caller.fake(*inputs)[0] if has_one else caller.fake(*inputs)
 
-    _NAMESPACE.define(name + _schema(function), tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-    _NAMESPACE.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _NAMESPACE.define(name + _schema(function), tags=[torch.Tag.pt2_compliant_tag])
     result = getattr(torch.ops.tensorsmith, name).default
+    kernel = _with_autograd(result, run, function, backward)
+    # Dynamo would trace into a kernel that it finds Python running.
+    _NAMESPACE.impl(name, torch.compiler.disable(run), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _NAMESPACE.impl(name, torch.compiler.disable(kernel), "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
     torch.library.register_fake(result, trace, lib=_NAMESPACE)
-    _register_autograd(result, function, backward)
     return result
 
 
@@ -166,25 +171,38 @@ def _require_derivative(function: Function, backward: Function) -> None:
         )
 
 
-def _register_autograd(op: Any, function: Function, backward: Function | None) -> None:
+def _with_autograd(
+    op: Any, run: Callable[..., Any], function: Function, backward: Function | None
+) -> Callable[..., Any]:
+    """The kernel for autograd. Unlike `register_autograd`'s, it dispatches a plain call once."""
     sources, results = _differentiable(function.inputs), _differentiable(function.outputs)
     derivative = backward and _define(backward, None, None, None)
 
-    def prepare(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        if derivative:
-            remember(ctx, inputs)
+    def below_autograd(keys: Any, *inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
 
-    def differentiate(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        if not derivative:
-            raise UnsupportedError(
-                f"{function.name} has no backward function",
-                hint="pass `backward`, or call it under torch.no_grad()",
-            )
-        found = derivative(*recall(ctx), *(gradients[at] for at in results))
-        by_position = dict(zip(sources, found if sources[1:] else [found], strict=True))
-        return tuple(
-            by_position.get(at) if wanted else None
-            for at, wanted in enumerate(ctx.needs_input_grad)
-        )
+    class Compiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, keys: Any, *inputs: Any) -> Any:
+            remember(ctx, function._with_defaults(inputs) if derivative else ())
+            return below_autograd(keys, *inputs)
 
-    torch.library.register_autograd(op, differentiate, setup_context=prepare, lib=_NAMESPACE)
+        @staticmethod
+        def backward(ctx: Any, *slopes: Any) -> tuple[Any, ...]:
+            if not derivative:
+                raise UnsupportedError(
+                    f"{function.name} has no backward function",
+                    hint="pass `backward`, or call it under torch.no_grad()",
+                )
+            found = derivative(*recall(ctx), *(slopes[at] for at in results))
+            by_position = dict(zip(sources, found if sources[1:] else [found], strict=True))
+            wanted = enumerate(ctx.needs_input_grad, start=-1)
+            return tuple(by_position[at] if is_wanted else None for at, is_wanted in wanted)
+
+    def kernel(keys: Any, *inputs: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
+            return Compiled.apply(keys, *inputs)  # type: ignore[no-untyped-call]
+        return run(*inputs) if keys.raw_repr() == _PLAIN_CPU else below_autograd(keys, *inputs)
+
+    return kernel
