@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from tensorsmith.errors import FileError, MissingFileError, accessing
 
@@ -68,6 +68,18 @@ def require_writable(path: StrPath) -> Path:
         if not os.access(final.parent, os.W_OK):
             raise FileError(f"cannot write {path}: its folder is not writable")
     return final
+
+
+def write_npz(file: BinaryIO, arrays: Mapping[str, Any]) -> None:
+    """`np.savez` takes names as keywords, so it cannot save an array called "file"."""
+    import zipfile
+
+    import numpy as np
+
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 @contextmanager

@@ -31,8 +31,8 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         detail = f"got {describe(actual)}, expected {describe(expected)}"
         return Comparison(name, False, math.inf, detail)
-    distance = _distance(actual, expected)
-    largest = float(distance.max(initial=0))
+    gaps = distance(actual, expected)
+    largest = float(gaps.max(initial=0))
     if largest == 0:
         return Comparison(name, True, 0.0, "identical")
     scale = float(np.abs(expected[np.isfinite(expected)].astype(np.float64)).max(initial=0))
@@ -40,9 +40,9 @@ def compare(name: str, actual: Array, expected: Array, tolerance: float) -> Comp
     allowed = tolerance * scale if as_dtype(expected.dtype).is_float else 0
     if largest <= allowed:
         return Comparison(name, True, error, f"relative error {error:.1e}")
-    worst = np.unravel_index(distance.argmax(), distance.shape)
+    worst = np.unravel_index(gaps.argmax(), gaps.shape)
     detail = (
-        f"{np.count_nonzero(distance > allowed):,} of {distance.size:,} elements differ; "
+        f"{np.count_nonzero(gaps > allowed):,} of {gaps.size:,} elements differ; "
         f"at {format_shape(worst)} got {actual[worst]!s}, expected {expected[worst]!s}"
     )
     return Comparison(name, False, error, detail)
@@ -53,8 +53,8 @@ def compare_rounded(name: str, actual: Array, expected: Array) -> Comparison:
     exact = compare(name, actual, expected, 0)
     if exact.agrees or (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return exact
-    distance = _distance(actual, expected)
-    if distance.max() > 1 or np.count_nonzero(distance) > 1 + distance.size // 100:
+    gaps = distance(actual, expected)
+    if gaps.max() > 1 or np.count_nonzero(gaps) > 1 + gaps.size // 100:
         return exact
     return Comparison(name, True, exact.error, "a few elements are one step apart")
 
@@ -63,7 +63,7 @@ def describe(array: Array) -> str:
     return f"{array.dtype}{list(array.shape)}"
 
 
-def _distance(actual: Array, expected: Array) -> Array:
+def distance(actual: Array, expected: Array) -> Array:
     if not as_dtype(expected.dtype).is_float:
         # Neighbouring 64-bit integers can be the same float.
         gap = np.abs(actual.astype(np.float64) - expected.astype(np.float64))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,10 +80,17 @@ _INTEGER_PRODUCTS = ("MatMulInteger", "ConvInteger", "QLinearMatMul", "QLinearCo
 class OnnxReference(Reference):
     name = "onnx.reference"
 
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None = None, extra: Sequence[type[OpRun]] = ()
+    ) -> None:
+        """`extra` are operators that it lacks."""
+        self._extra = extra
+        super().__init__(model, path)
+
     def _load(self, model: onnx.ModelProto, path: Path | None) -> Any:
         if path is not None:
             load_external_data(model, path.parent)
-        corrections: list[type[OpRun]] = []
+        corrections = list(self._extra)
         if opset(model) < 14:
             corrections.append(BatchNormalization)
         if opset(model) < 13:
@@ -130,7 +137,7 @@ def _on_rows(name: str, function: Callable[[Array], Array]) -> type[OpRun]:
     return type(name, (OpRun,), {"_run": run})
 
 
-def open_reference(model: onnx.ModelProto, path: Path) -> Reference:
+def open_reference(model: onnx.ModelProto, path: Path | None) -> Reference:
     """ONNX Runtime if it is installed and takes the model, else onnx.reference."""
     try:
         return OnnxRuntime(model, path)

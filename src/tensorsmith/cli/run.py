@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +16,7 @@ from tensorsmith.cli.display import printable
 from tensorsmith.cli.inputs import Inputs, read_inputs
 from tensorsmith.cli.options import Params, Threads
 from tensorsmith.errors import ArgumentError
-from tensorsmith.files import replacing, require_writable
+from tensorsmith.files import replacing, require_writable, write_npz
 
 _SHOWN = 5
 
@@ -68,12 +67,8 @@ def _save(results: Mapping[str, NDArray[Any]], path: Path) -> None:
     with replacing(path) as file:
         if path.suffix == ".npy":
             np.save(file, next(iter(results.values())))
-            return
-        # `np.savez` takes names as keywords, so it cannot save an output called "file".
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in results.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        else:
+            write_npz(file, results)
 
 
 def _summary(array: NDArray[Any]) -> list[str]:

@@ -53,6 +53,7 @@ def quantize(
     constants: Mapping[str, Any] | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    plugins: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Quantized:
     """Make the convolutions and matmuls of a float32 model int8. It takes models as `ts.compile`.
@@ -67,7 +68,8 @@ def quantize(
     if not isinstance(max_error, Real) or not max_error >= 0:
         raise ArgumentError(f"max_error must be a number from 0 up, got {max_error!r}")
     progress("reading", 0, 1)
-    graph = _simplified(import_model(model, shapes, constants, example_inputs, dynamic_shapes))
+    imported = import_model(model, shapes, constants, example_inputs, dynamic_shapes, plugins)
+    graph = simplified(imported)
     layers = find_layers(graph, blocking_for(target, True, Decisions()))
     if not layers:
         raise ModelError("the model has no float32 convolution or matmul with constant weights")
@@ -115,7 +117,7 @@ def quantize(
     return Quantized(result, module, report)
 
 
-def _simplified(graph: Graph) -> Graph:
+def simplified(graph: Graph) -> Graph:
     """`graph` with its weights in the form in which they are multiplied."""
     if any(node.operator in (centre, dequantize) for node in graph.nodes):
         raise ModelError("the model is quantised already", hint="compile it as it is")

@@ -170,12 +170,12 @@ def _declare_outputs(program: ExportedProgram, results: Sequence[Any], region: R
     specs = program.graph_signature.output_specs
     returned = [x for x, s in zip(results, specs, strict=True) if s.kind is OutputKind.USER_OUTPUT]
     call = Call(program.graph.output_node(), region)
-    for name, result in zip(_output_names(program.call_spec.out_spec), returned, strict=True):
+    for name, result in zip(output_names(program.call_spec.out_spec), returned, strict=True):
         if result is not None and not isinstance(result, str):
             region.graph.output(name, call.boxed(result))
 
 
-def _output_names(structure: Any) -> list[str]:
+def output_names(structure: Any) -> list[str]:
     """The keys and fields that lead to each result, or `output`, `output_0`, `output_1`..."""
     tree = pytree.tree_unflatten(list(range(structure.num_leaves)), structure)
     names = []

@@ -1,0 +1,101 @@
+"""An ONNX model, run by ONNX Runtime or else by onnx.reference."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx.reference.op_run import OpRun
+
+from tensorsmith.checking import surgery
+from tensorsmith.checking.compare import Arrays
+from tensorsmith.checking.reference import OnnxReference, Reference, open_reference
+from tensorsmith.checking.samples import sample
+from tensorsmith.files import StrPath
+from tensorsmith.frontends import import_model
+from tensorsmith.frontends.onnx.functions import find_schema, opset_versions, standard
+from tensorsmith.frontends.onnx.reader import element_type, read_model
+from tensorsmith.frontends.onnx.scopes import label
+from tensorsmith.frontends.plugins import Plugins as Supplied
+from tensorsmith.graph.graph import Graph
+from tensorsmith.pipeline.config import Config
+from tensorsmith.pipeline.layers import LayerValues
+from tensorsmith.pipeline.original import Original, Plugins
+from tensorsmith.plugins.operators import PluginOperator
+from tensorsmith.runtime.description import Parameter
+
+
+class OnnxOriginal(Original):
+    def __init__(self, model: StrPath | onnx.ModelProto, config: Config, plugins: Plugins) -> None:
+        self._source, self._plugins = model, plugins
+        self._path = None if isinstance(model, onnx.ModelProto) else Path(model)
+        self._model = model if isinstance(model, onnx.ModelProto) else read_model(model)
+        super().__init__(config, list(map(_parameter, surgery.required_inputs(self._model))))
+        self._reference = self._open(self._model, self._path)
+        self.runtime = self._reference.name
+
+    def random_batch(self, seed: int) -> Arrays:
+        own = [Parameter(self._own[p.name], p.dtype, p.shape) for p in self.inputs]
+        batch, _ = sample(self._model, own, {}, self._reference, seed)
+        return {name: batch[own] for name, own in self._own.items()}
+
+    def _run(self, batch: Arrays) -> Arrays:
+        return self._reference.run(batch)
+
+    def _layers(self, batch: Arrays) -> LayerValues:
+        if self._path:
+            surgery.load_external_data(self._model, self._path.parent)
+        nodes = self._model.graph.node
+        names = [name for node in nodes for name in node.output if name]
+        values = self._open(surgery.exposing(self._model, names), None).run(batch)
+        layers: LayerValues = {}
+        for node in nodes:
+            layers.setdefault(label(node), []).extend(values[n] for n in node.output if n in values)
+        return layers
+
+    def _import(self) -> Graph:
+        shapes = {self._own[p.name]: p.shape or () for p in self._config.inputs or ()}
+        return import_model(self._source, shapes, plugins=self._plugins)
+
+    def _open(self, model: onnx.ModelProto, path: Path | None) -> Reference:
+        if self._plugin_operators:
+            return OnnxReference(model, path, self._plugin_operators)
+        return open_reference(model, path)
+
+    @cached_property
+    def _plugin_operators(self) -> list[type[OpRun]]:
+        """No engine knows an operator that is not ONNX's, so there the plugin is the reference."""
+        model, supplied = self._model, Supplied(self._plugins)
+        versions = opset_versions(model.opset_import)
+        nodes = surgery.nested([*model.graph.node, *(n for f in model.functions for n in f.node)])
+        used = {(standard(node.domain), node.op_type) for node in nodes}
+        used -= {(function.domain, function.name) for function in model.functions}
+        return [
+            _running(PluginOperator(plugin), domain, name)
+            for domain, name in sorted(used)
+            if (plugin := supplied.find(domain, name))
+            and not find_schema(name, versions.get(domain, 1), domain)
+        ]
+
+
+def _running(operator: PluginOperator, domain: str, name: str) -> type[OpRun]:
+    def run(self: OpRun, *inputs: Any, **attributes: Any) -> Any:
+        # It adds the defaults of any standard operator of the same name.
+        given = {one.name: attributes[one.name] for one in self.onnx_node.attribute}
+        results = operator(*inputs, **given)
+        return results if isinstance(results, tuple) else (results,)
+
+    return type(name, (OpRun,), {"op_domain": domain, "_run": run})
+
+
+def _parameter(info: onnx.ValueInfoProto) -> Parameter:
+    kind = info.type.tensor_type
+    shape = (
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param.strip("?") or f"{info.name}.{axis}"
+        for axis, dim in enumerate(kind.shape.dim)
+    )
+    return Parameter(info.name, element_type(kind.elem_type), tuple(shape))

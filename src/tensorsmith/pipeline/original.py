@@ -1,0 +1,135 @@
+"""The model as the user gave it, run by its own framework. All else is compared with this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorsmith.checking.compare import Array, Arrays
+from tensorsmith.fields import Field
+from tensorsmith.graph.graph import Graph
+from tensorsmith.graph.rewrite import everywhere, rewrite
+from tensorsmith.ir.dtype import as_dtype
+from tensorsmith.pipeline.config import Config
+from tensorsmith.pipeline.layers import LayerValues, Probe
+from tensorsmith.runtime.description import Parameter
+
+Plugins: TypeAlias = Mapping[str, Any]
+
+# For random data: an open first axis, and any other.
+_BATCH, _LENGTH = 2, 64
+
+
+class Original(ABC):
+    """Batches go by the configuration's names, which are those of `inputs`.
+
+    A subclass goes by the model's own.
+    """
+
+    runtime: str
+
+    def __init__(self, config: Config, declared: Sequence[Parameter]) -> None:
+        self._config = config
+        self.inputs = config.inputs or list(declared)
+        field = config.field.get("inputs", ())
+        own = _own_names(field, [p.name for p in self.inputs], [p.name for p in declared])
+        if len(own) != len(declared):
+            raise field.wrong(f"the model takes {', '.join(map(str, declared))}")
+        by_name = {parameter.name: parameter for parameter in declared}
+        for parameter, name, row in zip(config.inputs or (), own, field.items(), strict=False):
+            if parameter.dtype != by_name[name].dtype:
+                raise row.wrong(f"the model takes {by_name[name]}")
+        self._own = dict(zip((p.name for p in self.inputs), own, strict=True))
+
+    def run(self, batch: Arrays) -> Arrays:
+        outputs = self._run(self._as_own(batch))
+        return {name: outputs[own] for name, own in self._output_names(list(outputs)).items()}
+
+    def layers(self, batch: Arrays) -> LayerValues:
+        return self._layers(self._as_own(batch))
+
+    def parse(self) -> Graph:
+        """A graph of our own, with the configuration's names, and a label on every node."""
+        graph = everywhere(rewrite, self._import())
+        names = {own: name for name, own in self._own.items()}
+        for value in graph.inputs:
+            value.name = names.get(value.name, value.name)
+        outputs = self._output_names(list(graph.outputs))
+        graph.outputs = {name: graph.outputs[own] for name, own in outputs.items()}
+        return rewrite(graph)
+
+    def random_batch(self, seed: int) -> Arrays:
+        """Normal floats. Integers are 0 or 1, which is valid as an index and as a mask."""
+        random, sizes = np.random.default_rng(seed), dict[int | str, int]()
+        batch = {}
+        for p in self.inputs:
+            shape = [
+                n if isinstance(n, int) else sizes.setdefault(n, _LENGTH if axis else _BATCH)
+                for axis, n in enumerate(p.shape or ())
+            ]
+            dtype = as_dtype(p.dtype)
+            drawn = (
+                random.standard_normal(shape) if dtype.is_float else random.integers(0, 2, shape)
+            )
+            batch[p.name] = np.asarray(drawn).astype(dtype.numpy)
+        return batch
+
+    @abstractmethod
+    def _run(self, batch: Arrays) -> Mapping[str, Array]: ...
+
+    @abstractmethod
+    def _layers(self, batch: Arrays) -> LayerValues: ...
+
+    @abstractmethod
+    def _import(self) -> Graph: ...
+
+    def _as_own(self, batch: Arrays) -> Arrays:
+        return {own: batch[name] for name, own in self._own.items()}
+
+    def _output_names(self, own: list[str]) -> dict[str, str]:
+        given = self._config.outputs or own
+        field = self._config.field.get("outputs", ())
+        return dict(zip(given, _own_names(field, given, own), strict=True))
+
+
+def _own_names(field: Field, given: list[str], own: list[str]) -> list[str]:
+    """Names are the model's own, or else new ones for all of those, in order."""
+    if set(given) <= set(own):
+        return given
+    if len(given) != len(own):
+        raise field.wrong(f"the model has {len(own)}: {', '.join(own)}")
+    return own
+
+
+class GraphOriginal(Original):
+    """A `ts.Graph` has no framework. Its reference is a library without fusion or Winograd."""
+
+    runtime = "tensorsmith, layer by layer"
+
+    def __init__(self, model: Graph, config: Config) -> None:
+        self._graph = rewrite(model)
+        for at, node in enumerate(self._graph.nodes):
+            node.label = node.label or f"{node.operator.name}_{at}"
+        declared = [
+            Parameter(x.name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
+            for x in model.inputs
+            if x.name not in model.defaults
+        ]
+        super().__init__(config, declared)
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return Probe(self._graph, winograd=False)
+
+    def _run(self, batch: Arrays) -> Arrays:
+        return self._probe.outputs(batch)
+
+    def _layers(self, batch: Arrays) -> LayerValues:
+        return self._probe.layers(batch)
+
+    def _import(self) -> Graph:
+        return self._graph

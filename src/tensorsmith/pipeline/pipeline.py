@@ -1,0 +1,205 @@
+"""The stages of a pipeline, in order, and the report that they write."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from tensorsmith.checking.compare import Arrays
+from tensorsmith.driver.compile import compile  # noqa: A004
+from tensorsmith.driver.module import CompiledModule
+from tensorsmith.errors import Error, LibraryError, accessing
+from tensorsmith.files import replacing
+from tensorsmith.graph.graph import Graph
+from tensorsmith.integrations.libraries import contents
+from tensorsmith.pipeline.checks import Criterion, ErrorLimit, Fault, Tolerance, check
+from tensorsmith.pipeline.config import Build, read_config
+from tensorsmith.pipeline.data import load_batches, save_batches
+from tensorsmith.pipeline.info import model_info
+from tensorsmith.pipeline.layers import Difference, Probe, first_difference
+from tensorsmith.pipeline.models import model_type, open_original, operators_of
+from tensorsmith.pipeline.runners import Runner, measure
+from tensorsmith.quantize.api import MAX_ERROR, quantize, simplified
+
+_VERSION = 1
+# The quantiser holds the error on the calibration data. Other data may fare somewhat worse.
+_SLACK = 2
+
+
+class MismatchError(Error, ValueError):
+    """A stage's results differ from the original model's by more than its check allows."""
+
+    layer: str | None = None
+
+
+class Pipeline:
+    """Takes `model` through the stages prepare, parse, baseline, optimize and compile.
+
+    `model` is a PyTorch module or program, an ONNX model, the path of one, or a `ts.Graph`.
+    `plugins` is what `build_plugins` gave, or what `ts.compile` takes.
+
+    As the stages pass they set `graph` and `model_info`, and the last sets `module` and
+    `runnable`, which is that module as an object of its `run_type`.
+    """
+
+    def __init__(
+        self, model: Any, config: Mapping[str, Any], plugins: Mapping[str, Any] | None = None
+    ) -> None:
+        self._model, self._config, self._plugins = model, read_config(config), operators_of(plugins)
+        self._type = model_type(model, self._config)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.report: dict[str, Any] = {"version": _VERSION, "success": False}
+        self.report |= {"duration": {}, "info": {}, "model_info": None}
+        self.graph: Graph | None = None
+        self.module: CompiledModule | None = None
+        self.runnable: Any = None
+
+    @property
+    def model_info(self) -> dict[str, Any] | None:
+        """The inputs, the outputs and the count of each operator, once the model is parsed."""
+        return self.report["model_info"]  # type: ignore[no-any-return]
+
+    def to_json(self) -> str:
+        """The report, which includes `model_info`."""
+        return json.dumps(self.report, indent=2)
+
+    def run(self) -> dict[str, Any]:
+        """Give the report. A stage or a check that fails raises, and is in `report` as well."""
+        self._reset()
+        workspace = self._config.workspace
+        if workspace:
+            with accessing(workspace, "write"):
+                workspace.mkdir(parents=True, exist_ok=True)
+        try:
+            self._run_stages()
+            self.report["success"] = True
+        finally:
+            self.report["duration"]["total"] = sum(self.report["duration"].values())
+            if workspace:
+                with replacing(workspace / "report.json") as file:
+                    file.write(f"{self.to_json()}\n".encode())
+        return self.report
+
+    def _run_stages(self) -> None:
+        config = self._config
+        with self._stage("prepare") as entry:
+            self._prepare(entry)
+        with self._stage("parse") as entry:
+            self.graph = graph = self._original.parse()
+            self.report["model_info"] = model_info(graph)
+            entry["model_type"] = self._type
+        for name, build in config.builds.items():
+            with self._stage(name) as entry:
+                if name == "optimize":
+                    graph = self._quantize(graph, build, entry)
+                module, runner = self._build(graph, build, entry)
+                if name == "compile" and config.workspace:
+                    module.export_library(path := config.workspace / "model.so")
+                    entry["library"] = str(path)
+        self.module, self.runnable = module, runner.runnable
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[dict[str, Any]]:
+        entry = self.report["info"][name] = {}
+        start = time.perf_counter()
+        try:
+            yield entry
+        except Exception as error:
+            layer = error.layer if isinstance(error, MismatchError) else None
+            self.report |= {"err_msg": str(error), "err_info": {"stage": name, "layer": layer}}
+            raise
+        finally:
+            self.report["duration"][name] = seconds = time.perf_counter() - start
+        if self._config.is_verbose:
+            print(f"{name}: {_summary(entry, seconds)}", file=sys.stderr)
+
+    def _prepare(self, entry: dict[str, Any]) -> None:
+        config = self._config
+        self._original = original = open_original(self._type, self._model, config, self._plugins)
+        self._batches = load_batches(config.data, original)
+        self._expected = list(map(original.run, self._batches))
+        entry |= {"runtime": original.runtime, "batches": len(self._batches)}
+        if config.workspace:
+            save_batches(config.workspace / "inputs", self._batches)
+            save_batches(config.workspace / "outputs", self._expected)
+        if config.original_benchmark:
+            entry["benchmark"] = measure(original.run, self._batches[0], config.original_benchmark)
+
+    def _quantize(self, graph: Graph, build: Build, entry: dict[str, Any]) -> Graph:
+        dataset = self._config.calibration
+        batches = load_batches(dataset, self._original) if dataset else self._batches
+        result = quantize(graph, batches, build.target, **self._config.quantize or {})
+        entry["quantization"] = result.report.as_dict()
+        return result.graph
+
+    def _build(
+        self, graph: Graph, build: Build, entry: dict[str, Any]
+    ) -> tuple[CompiledModule, Runner]:
+        module = compile(graph, build.target, **build.options)
+        entry |= {"runtime": build.run_type, "target": repr(build.target)}
+        entry["library_bytes"] = len(contents(module))
+        runner = Runner(module, build.run_type)
+        try:
+            found = list(map(runner.run, self._batches))
+        except LibraryError as error:
+            if build.tolerance or build.benchmark:
+                raise
+            entry["not_run"] = str(error)
+            return module, runner
+        self._check(graph, build, found, entry)
+        if build.benchmark:
+            entry["benchmark"] = measure(runner.run, self._batches[0], build.benchmark)
+        return module, runner
+
+    def _check(
+        self, graph: Graph, build: Build, found: list[Arrays], entry: dict[str, Any]
+    ) -> None:
+        limit = ErrorLimit(_SLACK * (self._config.quantize or {}).get("max_error", MAX_ERROR))
+        criterion = build.tolerance or (Tolerance() if graph is self.graph else limit)
+        entry["check"], fault = check(criterion, found, self._expected)
+        if fault is None:
+            return
+        error = MismatchError(
+            f"the output {fault.output!r} of batch {fault.batch} differs from "
+            f"{self._original.runtime}'s ({fault.detail})"
+        )
+        try:
+            difference = self._locate(graph, build, fault, criterion)
+        except Error as obstacle:
+            error.hint = f"the layers could not be compared: {obstacle}"
+        else:
+            error.hint = "no layer differs when it is looked at alone"
+            if difference:
+                error.layer = difference.layer
+                error.hint = (
+                    f"the first layer that differs is {error.layer!r} ({difference.detail})"
+                )
+        raise error
+
+    def _locate(
+        self, graph: Graph, build: Build, fault: Fault, criterion: Criterion
+    ) -> Difference | None:
+        batch, options = self._batches[fault.batch], {"target": build.target, **build.options}
+        if self.graph and graph is not self.graph:
+            # Normalisations are folded away before quantising, so compare with that float graph.
+            expected = Probe(simplified(self.graph), **options).layers(batch)
+            if difference := first_difference(graph, batch, expected, criterion, **options):
+                return difference
+            graph = self.graph
+        return first_difference(graph, batch, self._original.layers(batch), criterion, **options)
+
+
+def _summary(entry: Mapping[str, Any], seconds: float) -> str:
+    parts = [f"done in {seconds:.1f} s"]
+    if "check" in entry:
+        compared, failed = entry["check"]["compared"], entry["check"]["failed"]
+        parts.append(f"{compared - failed} of {compared} outputs agree")
+    if "benchmark" in entry:
+        parts.append(f"{entry['benchmark']['median_ms']:.3g} ms a call")
+    return ", ".join(parts)
