@@ -79,14 +79,14 @@ def quantize(
 
 @operator
 def requantize(
-    x: Tensor, factor: Tensor, zero_point: Tensor | None, dtype: DType, *, rectify: bool
+    x: Tensor, factor: Tensor, zero_point: Tensor | None, dtype: DType, levels: Sequence[int]
 ) -> Tensor:
-    """`quantize` to 8 bits by the inverse of one scale, after a ReLU if `rectify`. It takes a
+    """`quantize` to 8 bits, by the inverse of one scale and within the two `levels`. It takes a
     third of the instructions, and a NaN gives some level or other."""
 
     def element(value: Expr, inverse: Expr, zero: Expr | int) -> Expr:
-        low, high = (_ROUNDER + end - cast(FLOAT32, zero) for end in dtype.limits)
-        level = minimum(maximum(value * inverse + _ROUNDER, _ROUNDER if rectify else low), high)
+        low, high = (_ROUNDER + end - cast(FLOAT32, zero) for end in levels)
+        level = minimum(maximum(value * inverse + _ROUNDER, low), high)
         return cast(dtype, reinterpret(INT32, level) + cast(INT32, zero))
 
     return elementwise("requantize", element, x, factor, 0 if zero_point is None else zero_point)

@@ -48,7 +48,7 @@ _SATURATING = (
         Dot(UINT8, INT8, 4, 2.3, vectors=2, saturates=True),
         "{maddubs}",
         f"sums += {_MADD}({_MADDUBS % (0, 0)} + {_MADDUBS % (1, 1)}, {_ONES});",
-        spare=2,
+        spare=3,
     ),
     Instruction(
         "saturating_quads",

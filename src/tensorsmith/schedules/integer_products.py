@@ -17,7 +17,7 @@ from tensorsmith.schedules.machine import Machine, volume
 
 # With this many rows, waiting for a panel of weights is a small part of the work on it.
 _MANY_ROWS = 256
-_UNROLLED_STEPS = 2
+_UNROLLED_VECTORS = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +146,9 @@ def _store_steps_together(flow: Dataflow, total: Stage, product: _Product) -> No
 def _accumulate(total: Stage, instruction: Instruction, lanes: int, machine: Machine) -> None:
     *batch, row, column = total.op.axis
     *taps, depth = total.op.reduce_axis
-    count = machine.choices.pick("unrolled steps", _UNROLLED_STEPS, (1, 4))
+    count = machine.choices.pick(
+        "unrolled steps", _UNROLLED_VECTORS // instruction.dot.vectors, (1, 2, 4)
+    )
     steps, step = total.split(depth, count)
     vectors, lane = total.split(column, lanes)
     total.reorder(*batch, *taps, steps, step, row, vectors, lane)

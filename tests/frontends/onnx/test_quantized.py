@@ -34,7 +34,8 @@ def compiled(text, weights, feed):
 
 def test_a_residual_block_with_pools_and_a_classifier():
     text = """m (float[1, 16, 6, 6] x) => (int8[1, 16, 3, 3] block, float[1, 10] y)
-    <float s = {0.03125}, float t = {0.125}, uint8 z = {121}, uint8 o = {0}, int8 i = {-3}> {
+    <float s = {0.03125}, float t = {0.125}, uint8 z = {121}, uint8 o = {0}, int8 i = {-3},
+     float low = {-1.7}, float high = {6}> {
         xq = QuantizeLinear(x, s, z)
         xd = DequantizeLinear(xq, s, z)
         w1 = DequantizeLinear<axis = 0>(q1, s1)
@@ -49,7 +50,8 @@ def test_a_residual_block_with_pools_and_a_classifier():
         w2 = DequantizeLinear<axis = 0>(q2, s1, z2)
         c2 = Conv(pd, w2)
         sum = Add(c2, pd)
-        block = QuantizeLinear(sum, t, i)
+        clipped = Clip(sum, low, high)
+        block = QuantizeLinear(clipped, t, i)
         bd = DequantizeLinear(block, t, i)
         a = AveragePool<kernel_shape = [2, 2]>(bd)
         aq = QuantizeLinear(a, t, i)

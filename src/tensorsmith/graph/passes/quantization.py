@@ -21,6 +21,7 @@ from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32, INT32
 from tensorsmith.ir.sizes import product, same_size
 from tensorsmith.ops.convolution import add_bias
+from tensorsmith.ops.pointwise import clip
 from tensorsmith.ops.quantization import centre, dequantize, pool_levels, quantize, requantize
 
 _LARGEST_LEVEL = 255
@@ -86,10 +87,10 @@ def _is_view(node: Node) -> bool:
     return pattern(node).view is not None
 
 
-def _number(value: Value | None, default: float) -> float | None:
+def _number(value: Value | float | None, default: float) -> float | None:
     """The one element of `value`, if that is constant."""
-    if value is None:
-        return default
+    if not isinstance(value, Value):
+        return default if value is None else value
     data = constant_value(value) if same_size(product(value.shape), 1) else None
     return None if data is None else float(data.item())
 
@@ -119,10 +120,22 @@ def _requantized(node: Node, arguments: dict[str, Any]) -> Any:
     if parameters is None or dtype.bits != 8 or x.dtype is not FLOAT32:
         return None
     scale, zero = parameters
-    if rectify := x.producer is not None and x.producer.operator is ops.relu:
-        (x,) = x.producer.inputs
     factor, zero_point = np.array(1 / scale, np.float32), np.array(zero, dtype.numpy)
-    return requantize(x, factor, zero_point if zero else None, dtype, rectify=rectify)
+    x, ends = _unclamped(x)
+    levels = np.clip(np.rint(np.float64(factor) * ends) + zero, *dtype.limits).astype(int).tolist()
+    return requantize(x, factor, zero_point if zero else None, dtype, levels)
+
+
+def _unclamped(x: Value) -> tuple[Value, NDArray[np.float64]]:
+    """What `x` was before any ReLU or constant clip, and the two ends between which that put it."""
+    node = x.producer
+    if node and node.operator is ops.relu:
+        return node.inputs[0], np.array([0, np.inf])
+    if node and node.operator is clip:
+        low, high = _number(node.arguments["low"], -np.inf), _number(node.arguments["high"], np.inf)
+        if low is not None and high is not None and low <= high and node.inputs[0].shape == x.shape:
+            return node.inputs[0], np.array([low, high])
+    return x, np.array([-np.inf, np.inf])
 
 
 def _integer_average(node: Node, arguments: dict[str, Any]) -> Any:
