@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ import pytest
 import tensorsmith as ts
 from tensorsmith.rpc import connect_tracker
 from tensorsmith.rpc.bundle import server_source
+from tensorsmith.rpc.channel import Channel
 
 HOST = "127.0.0.1"
 
@@ -162,3 +164,11 @@ class Farm:
 def free_devices(tracker, key):
     queues = connect_tracker(tracker.address).summary()["queue_info"]
     return queues.get(key, {}).get("free", 0)
+
+
+def channel_with(incoming):
+    """A channel whose peer sends `incoming` and then no more, and ignores what it is sent."""
+    source, sink = os.pipe()
+    with open(sink, "wb") as file:
+        file.write(incoming)
+    return Channel("the peer", FileIO(source), FileIO(os.devnull, "w"))

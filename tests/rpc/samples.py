@@ -1,8 +1,13 @@
 """The libraries that the tests upload."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx
+import onnx.parser
+from support import normal
 
 import tensorsmith as ts
 from tensorsmith import te
@@ -10,6 +15,11 @@ from tensorsmith.graph.sizing import Sizing
 from tensorsmith.ir.stmt import NativeCall
 
 X = np.float32([1, 2, 3])
+WEIGHT = normal(32, 48)
+_MODEL = """
+<ir_version: 8, opset_import: ["": 17]>
+net (float[24, 32] data) => (float[24, 48] result) { result = MatMul(data, weight) }
+"""
 _MISDEEDS = {"crash": "__builtin_trap();", "hang": "for (volatile int on = 1; on;);"}
 
 
@@ -45,3 +55,18 @@ def selection():
 def add_one_on(session, libraries):
     session.upload(libraries / "kernels.so")
     return session.load_module("kernels.so")(X).tolist()
+
+
+def write_model(folder):
+    proto = onnx.parser.parse_model(_MODEL)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "weight"))
+    onnx.save(proto, path := folder / "net.onnx")
+    return path
+
+
+def tensorsmith(*arguments, status=0):
+    """What a command prints, or if it is to fail, its error."""
+    command = [sys.executable, "-m", "tensorsmith", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+    return done.stderr if status else done.stdout

@@ -16,6 +16,7 @@ from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith.driver.tuning_log import read_tuning
+from tensorsmith.profiling.devices import LocalDevice
 from tensorsmith.tuning import api, model, search, tune
 
 MODEL = """
@@ -56,12 +57,12 @@ def pretend(monkeypatch):
             run = [replace(r, seconds=t) for r, t in zip(result.runs[0], times, strict=True)]
             return replace(result, runs=[run] * 21)
 
-        class Pretending(api.LocalDevice):
+        class Pretending(LocalDevice):
             def measure(self, job):
                 results = super().measure(replace(job, seconds=0, fewest_runs=1))
                 return list(map(retimed, job.libraries, results, range(2)))
 
-        monkeypatch.setattr(api, "LocalDevice", Pretending)
+        monkeypatch.setattr(api, "open_device", lambda remote, threads: Pretending(threads))
 
     def only_rows(options, offered):
         return [] if options or "tile rows" not in offered else [{"tile rows": 3}]

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from tensorsmith.cli.display import format_seconds
+from tensorsmith.cli.display import format_seconds, format_threads
 from tensorsmith.cli.inputs import Inputs, random_input, read_inputs
 from tensorsmith.cli.models import open_model
-from tensorsmith.cli.options import AsJson, Params, Shapes, Threads, parse_shapes
+from tensorsmith.cli.options import AsJson, Params, Remote, Shapes, Threads, parse_shapes
 from tensorsmith.errors import UnknownNameError
+from tensorsmith.rpc.client.module import RemoteModule
+from tensorsmith.runtime.timing import Plan
 
 _FEWEST_RUNS = 5
+_BATCH_SECONDS = 1.0
 
 
 def command(
@@ -28,12 +32,13 @@ def command(
     shape: Shapes = None,
     params: Params = None,
     threads: Threads = None,
+    remote: Remote = None,
     seconds: Annotated[float, typer.Option(min=0, help="How long to measure.")] = 2.0,
     as_json: AsJson = False,
 ) -> None:
     """Time a model. Inputs that are not given are random."""
     shapes = parse_shapes(shape)
-    module = open_model(model, shapes, threads)
+    module = open_model(model, shapes, threads, remote)
     if params is not None:
         module.load_params(params)
     parameters = module[module.entry_name].inputs
@@ -44,14 +49,17 @@ def command(
     feed = {
         p.name: given[p.name] if p.name in given else random_input(p, shapes) for p in parameters
     }
-    times = measure(lambda: module.run(feed), seconds)
+    if isinstance(module, RemoteModule):
+        times, threads = _measure_remotely(module, [*feed.values()], seconds), module.known_threads
+    else:
+        times, threads = measure(lambda: module.run(feed), seconds), module.threads
     figures = {"median": statistics.median(times), "min": min(times), "max": max(times)}
     if as_json:
         milliseconds = {f"{name}_ms": value * 1e3 for name, value in figures.items()}
-        print(json.dumps({**milliseconds, "runs": len(times), "threads": module.threads}))
+        print(json.dumps({**milliseconds, "runs": len(times), "threads": threads}))
     else:
         shown = ", ".join(f"{name} {format_seconds(value)}" for name, value in figures.items())
-        print(f"{shown} ({len(times)} runs on {module.threads} thread(s))")
+        print(f"{shown} ({len(times)} runs on {format_threads(threads)})")
 
 
 def measure(call: Callable[[], object], seconds: float) -> list[float]:
@@ -63,4 +71,18 @@ def measure(call: Callable[[], object], seconds: float) -> list[float]:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
+    return times
+
+
+def _measure_remotely(module: RemoteModule, inputs: list[Any], seconds: float) -> list[float]:
+    """The time of each call by the device's clock, with the tensors already there."""
+    function = module[module.entry_name]
+    arguments = function.complete(inputs)
+    times: list[float] = []
+    runs, deadline = _FEWEST_RUNS, time.perf_counter() + seconds
+    while runs > 0:
+        times += function.timer(Plan(1, runs, 0))(*arguments).results
+        # In batches, so that no answer takes long enough to be given up on.
+        left = min(deadline - time.perf_counter(), _BATCH_SECONDS)
+        runs = math.ceil(left / max(statistics.fmean(times), 1e-5))
     return times

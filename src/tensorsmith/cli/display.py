@@ -26,6 +26,11 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
+def format_threads(count: int) -> str:
+    """TVM's servers do not tell, which is 0."""
+    return f"{count} thread(s)" if count else "the server's threads"
+
+
 @contextmanager
 def showing_progress(*, quiet: bool = False) -> Iterator[Callable[[str, int, int], None]]:
     """A progress callback: a bar on a terminal, and a line per stage anywhere else."""

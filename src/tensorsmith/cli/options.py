@@ -21,6 +21,13 @@ Threads = Annotated[int | None, typer.Option(help="Threads to use.  [default: on
 Params = Annotated[
     Path | None, typer.Option(help="The weights of a library that was exported without them.")
 ]
+Remote = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ADDRESS",
+        help="Use another machine: ssh://USER@HOST, HOST:PORT[/KEY] or tracker://HOST:PORT/KEY.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

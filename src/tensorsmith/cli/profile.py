@@ -8,9 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorsmith.cli.display import format_bytes, format_seconds, printable, showing_progress
+from tensorsmith.cli.display import (
+    format_bytes,
+    format_seconds,
+    format_threads,
+    printable,
+    showing_progress,
+)
 from tensorsmith.cli.inputs import Inputs
-from tensorsmith.cli.options import AsJson, Shapes, Threads
+from tensorsmith.cli.options import AsJson, Remote, Shapes, Threads
 from tensorsmith.cli.timed import Model, TuningLog, Winograd, read_model
 from tensorsmith.errors import ArgumentError
 from tensorsmith.files import replacing, require_writable
@@ -27,6 +33,7 @@ def command(
     inputs: Inputs = None,
     shape: Shapes = None,
     threads: Threads = None,
+    remote: Remote = None,
     tuning: TuningLog = None,
     winograd: Winograd = True,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to measure.")] = 2.0,
@@ -45,13 +52,13 @@ def command(
     """Show where a model spends its time. Inputs that are not given are random."""
     from tensorsmith.driver.tuning_log import read_tuning
     from tensorsmith.profiling import page, reports
-    from tensorsmith.profiling.devices import LocalDevice
     from tensorsmith.profiling.profile import profile
+    from tensorsmith.profiling.remote import open_device
 
     for path in filter(None, (trace, html)):
         if require_writable(path) == model.resolve():
             raise ArgumentError(f"the output {path} would replace the model")
-    with LocalDevice(threads) as device, showing_progress() as progress:
+    with open_device(remote, threads) as device, showing_progress() as progress:
         choices = read_tuning(tuning, device.target)
         progress("reading", 0, 1)
         graph, feed = read_model(model, shape, inputs)
@@ -95,7 +102,7 @@ def _table(profile: Profile, top: int | None) -> str:
         [
             *(layout.format(*line).rstrip() for line in cells),
             f"{format_seconds(profile.seconds)} in {len(profile.rows)} kernel(s): "
-            f"first quartiles of {profile.runs} runs on {profile.threads} thread(s)",
+            f"first quartiles of {profile.runs} runs on {format_threads(profile.threads)}",
             f"measured limits: {limits.operations / 1e9:.0f} GFLOP/s, "
             f"and {', '.join(speeds)} GB/s over {footprints}",
         ]

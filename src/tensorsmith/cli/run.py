@@ -10,11 +10,11 @@ import numpy as np
 import typer
 from numpy.typing import NDArray
 
-import tensorsmith as ts
 from tensorsmith.cli import photos
 from tensorsmith.cli.display import printable
 from tensorsmith.cli.inputs import Inputs, read_inputs
-from tensorsmith.cli.options import Params, Threads
+from tensorsmith.cli.models import open_library
+from tensorsmith.cli.options import Params, Remote, Threads
 from tensorsmith.errors import ArgumentError
 from tensorsmith.files import replacing, require_writable, write_npz
 
@@ -32,6 +32,7 @@ def command(
     ] = None,
     params: Params = None,
     threads: Threads = None,
+    remote: Remote = None,
     resize: photos.Resize = None,
     crop: photos.Crop = None,
     layout: photos.Axes = None,
@@ -41,7 +42,7 @@ def command(
     std: photos.Std = None,
 ) -> None:
     """Run a library on the given inputs, and summarize its outputs."""
-    module = ts.load_module(library, threads=threads)
+    module = open_library(library, threads, remote)
     if params is not None:
         module.load_params(params)
     function = module[module.entry_name]

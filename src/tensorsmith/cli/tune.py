@@ -12,7 +12,7 @@ import typer
 
 from tensorsmith.cli.display import format_seconds, printable, showing_progress
 from tensorsmith.cli.inputs import Inputs
-from tensorsmith.cli.options import Shapes, Threads
+from tensorsmith.cli.options import Remote, Shapes, Threads
 from tensorsmith.cli.timed import Model, Winograd, read_model
 
 
@@ -32,13 +32,14 @@ def command(
     shape: Shapes = None,
     threads: Threads = None,
     winograd: Winograd = True,
+    remote: Remote = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Build candidates on a Dask cluster.")
     ] = None,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print nothing but errors.")] = False,
 ) -> None:
     """Search for faster schedules and algorithms. Run it again to go on where it stopped."""
-    from tensorsmith.profiling.devices import LocalDevice
+    from tensorsmith.profiling.remote import open_device
     from tensorsmith.tuning.api import open_session, parse_budget
     from tensorsmith.tuning.executors import dask_executor
     from tensorsmith.tuning.model import ModelTuner
@@ -47,7 +48,7 @@ def command(
     graph, feed = read_model(model, shape, inputs)
     try:
         with (
-            LocalDevice(threads) as device,
+            open_device(remote, threads) as device,
             nullcontext() if cluster is None else dask_executor(cluster) as executor,
             showing_progress(quiet=quiet) as progress,
             open_session(log, seconds, device, executor, progress) as session,
@@ -65,4 +66,7 @@ def command(
     else:
         print(f"confirmed no new gain: the model takes {before}")
     if session.tuning:
-        print(printable(f"to use the gains, compile with --tuning {shlex.quote(str(log))}"))
+        options = ["--tuning", str(log)]
+        if remote is not None:
+            options += ["--target", device.target.triple, "--cpu", device.target.processor.name]
+        print(printable(f"to use the gains, compile with {shlex.join(options)}"))

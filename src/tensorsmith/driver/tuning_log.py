@@ -17,6 +17,8 @@ from tensorsmith.files import StrPath, open_file, require_writable
 from tensorsmith.target import Target, processor_model, this_machine
 
 VERSION = 1
+# Begins the name of a machine that was tuned for from another.
+REMOTE = "remote "
 _START = b'{"tensorsmith_tuning": '
 
 _log = logging.getLogger("tensorsmith")
@@ -62,7 +64,8 @@ def read_tuning(path: StrPath | None, target: Target) -> Tuning:
 
     def fits(origin: Origin) -> bool:
         # All that a cross-compiler knows of the machine is its target.
-        return origin == here or (is_cross and origin.target == here.target)
+        is_for_another = is_cross or str(origin.machine).startswith(REMOTE)
+        return origin == here or (is_for_another and origin.target == here.target)
 
     return kept(read_log(path, fits))
 

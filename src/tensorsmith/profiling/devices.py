@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorsmith.profiling.stopwatch import Reading, decode
 from tensorsmith.profiling.worker import Worker
-from tensorsmith.runtime.module import Module, load_module
+from tensorsmith.runtime.module import load_module
 from tensorsmith.target import Target, processor_model
 
 Arrays: TypeAlias = Mapping[str, NDArray[Any]]
@@ -39,6 +39,16 @@ class Result:
         return sorted(self.totals(sites))[len(self.runs) // 4]
 
 
+class Runner(Protocol):
+    """A library that has run once on its inputs. `threads` is 0 if the device does not tell."""
+
+    outputs: Arrays
+    threads: int
+
+    def readings(self, *, is_cold: bool) -> NDArray[Any]:
+        """Those of one more run. A library is cold if another has run since it did."""
+
+
 @dataclass(frozen=True)
 class Job:
     """Time `libraries` for about `seconds`. They take turns, so all meet the same disturbances."""
@@ -49,22 +59,15 @@ class Job:
     timeout: float
     fewest_runs: int = 5
 
-    def run(self, load: Callable[[Path], Module]) -> list[Result]:
-        modules = [load(path) for path in self.libraries]
-        results = []
-        for module in modules:
-            *outputs, _ = module.run(self.inputs).items()
-            results.append(Result(dict(outputs), module.threads))
+    def run(self, load: Callable[[Path, Arrays], Runner]) -> list[Result]:
+        runners = [load(path, self.inputs) for path in self.libraries]
+        results = [Result(runner.outputs, runner.threads) for runner in runners]
         deadline = time.monotonic() + self.seconds
         for count in range(_MOST_RUNS):
             if count >= self.fewest_runs and time.monotonic() > deadline:
                 break
-            for module, result in zip(modules, results, strict=True):
-                if len(modules) > 1:
-                    # Its threads have gone to sleep, and another's data fills the caches.
-                    module.run(self.inputs)
-                *_, readings = module.run(self.inputs).values()
-                result.runs.append(decode(readings))
+            for runner, result in zip(runners, results, strict=True):
+                result.runs.append(decode(runner.readings(is_cold=len(runners) > 1)))
         return results
 
 
@@ -73,18 +76,29 @@ class Device(Protocol):
 
     target: Target
     machine: str
+    is_local: bool
+
+    @property
+    def count(self) -> int:
+        """How many jobs it can measure at once, each from a thread of its own."""
 
     def measure(self, job: Job) -> list[Result]:
-        """Raises a `ts.Error` if a library crashes or outlasts the job's timeout."""
+        """Raises a `ts.Error` if a library crashes or outlasts the job's timeout.
+
+        A `RemoteError` says that there is no device, which no library is to blame for.
+        """
 
 
 class LocalDevice:
     """This machine. Libraries run in another process, which ends with the `with` block."""
 
+    is_local = True
+    count = 1
+
     def __init__(self, threads: int | None = None) -> None:
         self.target = Target()
         self.machine = processor_model()
-        self._load = partial(load_module, threads=threads)
+        self._load = partial(_LocalRunner, threads)
         self._worker = Worker()
 
     def __enter__(self) -> LocalDevice:
@@ -95,3 +109,19 @@ class LocalDevice:
 
     def measure(self, job: Job) -> list[Result]:
         return self._worker.call(partial(job.run, self._load), job.timeout)
+
+
+class _LocalRunner:
+    def __init__(self, threads: int | None, path: Path, inputs: Arrays) -> None:
+        module = load_module(path, threads=threads)
+        self._run = partial(module.run, inputs)
+        *outputs, _ = self._run().items()
+        self.outputs: Arrays = dict(outputs)
+        self.threads = module.threads
+
+    def readings(self, *, is_cold: bool) -> NDArray[Any]:
+        if is_cold:
+            # Its threads have gone to sleep, and another's data fills the caches.
+            self._run()
+        *_, readings = self._run().values()
+        return readings

@@ -28,6 +28,7 @@ def as_html(profile: Profile, title: str, target: Target) -> str:
     by_time = sorted(users.values(), key=lambda rows: -sum(row.seconds for row in rows))
     sources = "\n".join(_source(rows, profile, target) for rows in by_time)
     style = files(__package__).joinpath("page.css").read_text()
+    threads = f"{profile.threads} thread(s)" if profile.threads else "the server's threads"
     return f"""<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -36,7 +37,7 @@ def as_html(profile: Profile, title: str, target: Target) -> str:
 <title>Profile of {escape(title)}</title>
 <style>{style}</style>
 <h1>{escape(title)}: {profile.seconds * 1e3:.3f} ms</h1>
-<p>{escape(profile.origin.machine)}, {escape(profile.origin.target)}, {profile.threads} thread(s).
+<p>{escape(profile.origin.machine)}, {escape(profile.origin.target)}, {threads}.
 First quartiles of {profile.runs} runs. A kernel is limited by <b class="arithmetic">arithmetic</b>
 or by <b class="memory">memory</b>. Click one for its source.</p>
 <h2>Roofline</h2>

@@ -130,6 +130,14 @@ class Channel:
             self._advance(count)
             self._wait(self._writable)
 
+    def try_write(self, data: bytes) -> bool:
+        """Write all of `data` without waiting, or else hang up."""
+        with suppress(OSError):
+            if os.write(self._out, data) == len(data):
+                return True
+        self.hang_up()
+        return False
+
     def _wait(self, poller: select.poll) -> None:
         """Waits add up until there is real progress, so that a trickle counts as a stall."""
         start, left = time.monotonic(), self.patience - self._waited

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import socket
 import threading
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -116,7 +114,8 @@ class _Pool:
         while queue.offers and queue.wishes:
             offer, client = queue.offers[0], queue.wishes.pop(0).client
             client.wanted = None
-            if _deliver(client.channel, [SUCCESS, [*offer.place, offer.match]]):
+            # The whole pool is locked, so a client that cannot take its answer at once loses it.
+            if client.channel.try_write(encode_message([SUCCESS, [*offer.place, offer.match]])):
                 del queue.offers[0], offer.owner.offers[offer.match]
         if not queue.offers and not queue.wishes:
             del self._queues[key]
@@ -148,17 +147,6 @@ def _address(claimed: Any, host: str) -> list[Any]:
         case [str() | None as other, int(port)] if _short(other or "") and 0 <= port < 1 << 16:
             return [other or host, port]
     return [host, 0]
-
-
-def _deliver(channel: Channel, message: Any) -> bool:
-    """Send without waiting, as the whole pool is locked. Who cannot take it at once is dropped."""
-    data = encode_message(message)
-    assert isinstance(channel.source, socket.socket)
-    with suppress(OSError):
-        if channel.source.send(data) == len(data):
-            return True
-    channel.hang_up()
-    return False
 
 
 def run_tracker(door: Door) -> NoReturn:

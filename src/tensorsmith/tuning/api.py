@@ -24,8 +24,9 @@ from tensorsmith.lang.lowering.lower import lower
 from tensorsmith.lang.printer import format_tensors
 from tensorsmith.lang.schedule import Schedule
 from tensorsmith.lang.tensor import Tensor
-from tensorsmith.profiling.devices import Arrays, Device, LocalDevice
+from tensorsmith.profiling.devices import Arrays, Device
 from tensorsmith.profiling.inputs import complete_inputs
+from tensorsmith.profiling.remote import open_device
 from tensorsmith.tuning.candidates import Workload
 from tensorsmith.tuning.executors import BUILD_TIMEOUT, LocalProcesses
 from tensorsmith.tuning.model import ModelTuner, Outcome
@@ -50,16 +51,18 @@ def tune(
     winograd: bool = True,
     threads: int | None = None,
     executor: Executor | None = None,
+    remote: str | None = None,
     progress: Progress | None = None,
 ) -> Outcome:
     """Search for about `budget` seconds, and add to `log`, which `ts.compile(tuning=)` takes.
 
     The model is given as to `ts.compile`. It is timed on `inputs`, and those that are not given
-    are random. `executor` builds the candidates, by default in local processes.
+    are random. `executor` builds the candidates, by default in local processes. They are
+    measured here, or at the address `remote`, such as "ssh://board" or "tracker://lab:9190/pi".
     The result has the model's seconds `before` and `after`.
     """
     with (
-        LocalDevice(threads) as device,
+        open_device(remote, threads) as device,
         open_session(log, budget, device, executor, progress or silent) as session,
     ):
         graph = import_model(model, shapes, constants, example_inputs, dynamic_shapes)
@@ -75,6 +78,7 @@ def tune_kernel(
     sizes: Mapping[Var, int] | None = None,
     threads: int | None = None,
     executor: Executor | None = None,
+    remote: str | None = None,
     progress: Progress | None = None,
 ) -> Schedule:
     """The fastest schedule known for the kernel whose inputs and outputs are `args`.
@@ -84,7 +88,7 @@ def tune_kernel(
     workload = _workload(args, sizes or {})
     key = kernel_key(format_tensors([*workload.inputs, *workload.outputs]))
     with (
-        LocalDevice(threads) as device,
+        open_device(remote, threads) as device,
         open_session(log, budget, device, executor, progress or silent) as session,
     ):
         if parse_budget(budget):

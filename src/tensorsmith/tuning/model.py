@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorsmith.choices import Tuning
 from tensorsmith.driver.tuning_log import Gain, Trial
-from tensorsmith.errors import Error
+from tensorsmith.errors import Error, RemoteError
 from tensorsmith.graph.graph import Graph
 from tensorsmith.graph.passes.algorithms import algorithm_key
 from tensorsmith.ir.expr import Var
@@ -142,6 +142,8 @@ class ModelTuner:
                 self._seconds,
             )
             require_same(new.outputs, self._expected, MODEL_TOLERANCE)
+        except RemoteError:
+            raise
         except Error as error:
             _log.warning("warning: dropping %d candidate(s) for the model: %s", len(changes), error)
             return None

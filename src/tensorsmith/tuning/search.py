@@ -6,16 +6,16 @@ import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, as_completed, wait
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from tensorsmith.choices import Choices
 from tensorsmith.driver.tuning_log import Trial
-from tensorsmith.errors import Error, ExecutionError
+from tensorsmith.errors import Error, ExecutionError, RemoteError
 from tensorsmith.profiling.devices import Result
 from tensorsmith.tuning.candidates import Workload, build_candidate
 from tensorsmith.tuning.executors import BUILD_TIMEOUT, LocalProcesses
+from tensorsmith.tuning.panel import Panel
 from tensorsmith.tuning.session import PROMISING, Options, Session
 from tensorsmith.tuning.shipping import pack
 from tensorsmith.tuning.verdicts import KERNEL_TOLERANCE, ratio, require_same
@@ -68,10 +68,11 @@ class Task:
 
     def prepare(self) -> Path:
         """Build and run the default, to which candidates are compared. Raises if that fails."""
-        if self._default is None:
-            path = self._session.new_path()
-            path.write_bytes(build_candidate(self._packed, {}, self._session.device.target))
-            self._default = path
+        with self._session.lock:
+            if self._default is None:
+                path = self._session.new_path()
+                path.write_bytes(build_candidate(self._packed, {}, self._session.device.target))
+                self._default = path
         (result,) = self._measure([self._default], 0, 1)
         self._session.threads = result.threads
         self._call_seconds = result.totals()[0] + 0.02
@@ -101,6 +102,8 @@ class Task:
                 # The luckiest of many short measurements is too good to be true.
                 found = ratio(*self.duel(library, closely=True))
             trial = Trial(self.key, options, session.threads, ratio=round(found, 4) or None)
+        except RemoteError:
+            raise
         except Error as error:
             self.prepare()
             trial = Trial(self.key, options, session.threads, error=str(error)[:500])
@@ -140,9 +143,11 @@ def neighbours(options: Options, offered: Mapping[str, Sequence[int]]) -> Iterat
 def search(session: Session, tasks: Sequence[Task], reserve: float) -> None:
     """Try candidates until none is left, or only `reserve` seconds are."""
     executor = session.executor
-    is_local = isinstance(executor, LocalProcesses)
-    size = 2 * executor.count if isinstance(executor, LocalProcesses) else _CLUSTER_BATCH
+    is_local = isinstance(executor, LocalProcesses) and session.device.is_local
+    least = 2 * executor.count if isinstance(executor, LocalProcesses) else _CLUSTER_BATCH
     while session.seconds_left > reserve:
+        devices = session.device.count
+        size = max(least, 2 * devices)
         builds: dict[Future[bytes], tuple[Task, Options]] = {}
         # A task that ran out of candidates may have new ones after the last batch.
         remaining = list(tasks)
@@ -158,7 +163,7 @@ def search(session: Session, tasks: Sequence[Task], reserve: float) -> None:
             if is_local:
                 # Compilers would disturb the measurements.
                 wait(builds, session.seconds_left - reserve)
-            dropped = _judge_all(session, builds, reserve)
+            dropped = _judge_all(session, builds, Panel(devices), reserve)
         finally:
             for build in builds:
                 build.cancel()
@@ -166,26 +171,38 @@ def search(session: Session, tasks: Sequence[Task], reserve: float) -> None:
 
 
 def _judge_all(
-    session: Session, builds: Mapping[Future[bytes], tuple[Task, Options]], reserve: float
+    session: Session,
+    builds: Mapping[Future[bytes], tuple[Task, Options]],
+    panel: Panel,
+    reserve: float,
 ) -> set[Task]:
     """Gives the tasks that cannot be tuned. What is no candidate's fault stays out of the log."""
     dropped: set[Task] = set()
     pending, faults = set(builds), []
-    with suppress(TimeoutError):
-        while pending and (left := session.seconds_left - reserve) > 0:
+
+    def judge(task: Task, options: Options, build: Future[bytes]) -> None:
+        try:
+            task.judge(options, build)
+        except RemoteError:
+            raise
+        except Error as error:
+            _log.warning("warning: cannot tune %r: %s", task.name, error)
+            dropped.add(task)
+
+    while pending and (left := session.seconds_left - reserve) > 0:
+        try:
             build = next(as_completed(pending, min(left, 2 * BUILD_TIMEOUT)))
-            pending.remove(build)
-            task, options = builds[build]
-            session.report("searching schedules")
-            if build.cancelled() or not isinstance(build.exception(), Error | None):
-                faults.append("it was cancelled" if build.cancelled() else repr(build.exception()))
-                _log.warning("warning: a candidate for %r was not built: %s", task.name, faults[-1])
-            elif task not in dropped:
-                try:
-                    task.judge(options, build)
-                except Error as error:
-                    _log.warning("warning: cannot tune %r: %s", task.name, error)
-                    dropped.add(task)
+        except TimeoutError:
+            break
+        pending.remove(build)
+        task, options = builds[build]
+        session.report("searching schedules")
+        if build.cancelled() or not isinstance(build.exception(), Error | None):
+            faults.append("it was cancelled" if build.cancelled() else repr(build.exception()))
+            _log.warning("warning: a candidate for %r was not built: %s", task.name, faults[-1])
+        elif task not in dropped:
+            panel.start(partial(judge, task, options, build))
+    panel.finish()
     is_stalled = len(pending) == len(builds) and session.seconds_left > reserve + 1
     if is_stalled or len(faults) == len(builds) > 1:
         cause = faults[0] if faults else f"none was done in {2 * BUILD_TIMEOUT:.0f} s"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import TypeAlias
 from tensorsmith.driver import tuning_log
 from tensorsmith.driver.module import Progress
 from tensorsmith.driver.tuning_log import Gain, Origin, Trial
-from tensorsmith.errors import Error
+from tensorsmith.errors import Error, RemoteError
 from tensorsmith.files import StrPath
 from tensorsmith.profiling.devices import Arrays, Device, Job, Result
 
@@ -41,12 +42,15 @@ class Session:
         self.device = device
         self.executor = executor
         self.threads = 0
+        # Candidates are judged in threads, but the log and the compiler take one at a time.
+        self.lock = threading.Lock()
         self.new_entries: list[Trial | Gain] = []
         self._log = log
         self._budget = budget
         self._progress = progress
         self._start = time.monotonic()
-        self._paths = (folder / f"library{number}.so" for number in itertools.count())
+        self._folder = folder
+        self._numbers = itertools.count()
         self._origin = Origin.of(device.target, device.machine)
         entries = tuning_log.resume(log, self._origin)
         self.tuning = tuning_log.kept(entries)
@@ -63,7 +67,7 @@ class Session:
         self._progress(stage, round(spent), round(self._budget))
 
     def new_path(self) -> Path:
-        return next(self._paths)
+        return self._folder / f"library{next(self._numbers)}.so"
 
     def trials(self, key: str) -> list[Trial]:
         return self._trials[key, self.threads]
@@ -79,9 +83,10 @@ class Session:
         return best if best and best != self.tuning.get(key) else None
 
     def record(self, entry: Trial | Gain) -> None:
-        tuning_log.append(self._log, self._origin, entry)
-        self.new_entries.append(entry)
-        self._remember(entry)
+        with self.lock:
+            tuning_log.append(self._log, self._origin, entry)
+            self.new_entries.append(entry)
+            self._remember(entry)
 
     def measure(
         self, libraries: Sequence[Path], inputs: Arrays, seconds: float, runs: int, each: float
@@ -91,6 +96,8 @@ class Session:
         job = Job(libraries, inputs, seconds, _PATIENCE_SECONDS + _PATIENCE_FACTOR * expected, runs)
         try:
             return self.device.measure(job)
+        except RemoteError:
+            raise
         except Error:
             return self.device.measure(job)
 

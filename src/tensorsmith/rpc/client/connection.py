@@ -42,6 +42,8 @@ class Connection:
         self._channel = channel
         self._lock = threading.Lock()
         self._close = weakref.finalize(self, _close, channel, after_closing)
+        # At exit a daemon thread may be in a request, and the server notices the hang-up anyway.
+        self._close.atexit = False
         self._ending = ""
         self._functions: dict[str, int] = {}
         # The collector can strike in the middle of a request, so what it frees waits for the next.

@@ -17,7 +17,7 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, ExecutionError
 from tensorsmith.rpc import names
 from tensorsmith.rpc.channel import MalformedError
 from tensorsmith.rpc.client.connection import Connection
-from tensorsmith.rpc.client.tensor import RemoteDevice, RemoteTensor
+from tensorsmith.rpc.client.tensor import RemoteTensor, SessionDevice
 from tensorsmith.rpc.packets import I32, U64, Code, Handle, Place, Tag, frame
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments, literal
@@ -54,7 +54,7 @@ class RemoteFunction(Function):
     def __init__(self, module: Held, signature: Signature) -> None:
         self._module = module
         self._connection = module.connection
-        self._host = RemoteDevice(abi.CPU, connection=module.connection)
+        self._host = SessionDevice(abi.CPU, connection=module.connection)
         self._signature = signature
         self.name = signature.name
         self.inputs = signature.inputs
@@ -72,9 +72,9 @@ class RemoteFunction(Function):
         return results[0] if len(results) == 1 else results or None
 
     def _call(self, given: Sequence[Any]) -> tuple[NDArray[Any], ...]:
-        sent = self.send(given)
+        sent = self._send_all(given)
         if len(given) < len(self._signature.parameters):
-            return tuple(output.numpy() for output in self.outputs_for(sent))
+            return tuple(output.numpy() for output in self._outputs_for(sent))
         self._remote(*sent)
         for item, copy, is_output in zip(given, sent, self._signature.is_output, strict=True):
             if is_output and copy is not item:
@@ -82,15 +82,25 @@ class RemoteFunction(Function):
         return ()
 
     def _time(self, plan: Plan, *given: Any, place: Place | None = None) -> Timings:
-        sent = self.send(self._with_defaults(given))
-        if len(sent) < len(self._signature.parameters):
-            sent = self.in_order(sent, self.outputs_for(sent))
-        return self.timer(plan, place or self._host.place)(*sent)
+        return self.timer(plan, place)(*self.complete(given))
 
-    def timer(self, plan: Plan, place: Place) -> Callable[..., Timings]:
+    def complete(self, given: Sequence[Any]) -> list[Any]:
+        """Every parameter, on the server. Outputs that are not given come from one run."""
+        sent = self._send_all(self._with_defaults(given))
+        if len(sent) == len(self._signature.parameters):
+            return sent
+        return self._in_order(sent, self._outputs_for(sent))
+
+    def timer(self, plan: Plan, place: Place | None = None) -> Callable[..., Timings]:
         """A function that times calls with every parameter, which are on the server already."""
         counts = int(plan.number), int(plan.repeat), math.ceil(plan.min_repeat_ms)
-        settings = self._module.handle, self.name, *place, *counts, *_PLAIN_TIMING
+        settings = (
+            self._module.handle,
+            self.name,
+            *(place or self._host.place),
+            *counts,
+            *_PLAIN_TIMING,
+        )
         connection = self._connection
         evaluator = Held(connection, connection.call(names.EVALUATOR, *settings), Tag.FUNCTION)
 
@@ -102,7 +112,7 @@ class RemoteFunction(Function):
 
         return timings
 
-    def send(self, given: Sequence[Any]) -> list[Any]:
+    def _send_all(self, given: Sequence[Any]) -> list[Any]:
         """Every parameter, or the inputs only, as numbers and remote tensors."""
         signature = self._signature
         if len(given) == len(signature.parameters):
@@ -114,11 +124,11 @@ class RemoteFunction(Function):
             f"{len(self.outputs)} outputs, got {len(given)} arguments"
         )
 
-    def in_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    def _in_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         sides = (iter(inputs), iter(outputs))
         return [next(sides[is_output]) for is_output in self._signature.is_output]
 
-    def outputs_for(self, inputs: Sequence[Any]) -> list[RemoteTensor]:
+    def _outputs_for(self, inputs: Sequence[Any]) -> list[RemoteTensor]:
         """Run on inputs that are on the server, and leave the outputs there."""
         connection = self._connection
         if not connection.find(names.RUN):
@@ -184,7 +194,7 @@ class RemoteFunction(Function):
         outputs = [self._host._empty(shape, abi.numpy_dtype(x.dtype)) for shape, x in pairs]
         for _ in range(len(outputs) + 1):
             try:
-                self._remote(*self.in_order(inputs, outputs))
+                self._remote(*self._in_order(inputs, outputs))
                 return outputs
             except ExecutionError as error:
                 if not (found := _WRONG_OUTPUT.search(str(error))):

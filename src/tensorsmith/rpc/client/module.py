@@ -14,7 +14,7 @@ from tensorsmith.files import StrPath, replacing
 from tensorsmith.rpc import names
 from tensorsmith.rpc.client.connection import Connection
 from tensorsmith.rpc.client.function import Held, RemoteFunction
-from tensorsmith.rpc.client.tensor import RemoteDevice
+from tensorsmith.rpc.client.tensor import SessionDevice
 from tensorsmith.rpc.packets import Stream, Tag
 from tensorsmith.runtime.description import signatures
 from tensorsmith.runtime.module import Module
@@ -55,8 +55,15 @@ class RemoteModule(Module):
 
     @property
     def threads(self) -> int:
-        if not self._connection.find(names.THREADS):
+        if not (count := self.known_threads):
             raise _only_ours(self._connection)
+        return count
+
+    @property
+    def known_threads(self) -> int:
+        """`threads`, or 0 on a server that does not tell."""
+        if not self._connection.find(names.THREADS):
+            return 0
         return self._connection.expect(self._connection.call(names.THREADS, self._held.handle), int)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
@@ -73,7 +80,7 @@ class RemoteModule(Module):
     ) -> Callable[..., Timings]:
         """The loop and the clock are on the server, so the network adds nothing."""
         place = None
-        if isinstance(device, RemoteDevice) and device.connection is self._connection:
+        if isinstance(device, SessionDevice) and device.connection is self._connection:
             place = device.place
         elif device is not None:
             raise ArgumentError(f"{device!r} is not a device of this module's session")

@@ -14,7 +14,7 @@ from tensorsmith.rpc.addresses import Endpoint
 from tensorsmith.rpc.channel import MalformedError, check_seconds, dial
 from tensorsmith.rpc.client.connection import Connection
 from tensorsmith.rpc.client.module import RemoteModule
-from tensorsmith.rpc.client.tensor import RemoteDevice
+from tensorsmith.rpc.client.tensor import SessionDevice
 from tensorsmith.rpc.greetings import Greeting, greet
 from tensorsmith.rpc.packets import Stream
 from tensorsmith.runtime import abi
@@ -89,22 +89,22 @@ class Session:
         """Load a library that was uploaded. By default it uses all the device's cores."""
         return RemoteModule(self._connection, _name(name), threads)
 
-    def cpu(self, device_id: int = 0) -> RemoteDevice:
+    def cpu(self, device_id: int = 0) -> SessionDevice:
         return self._device(abi.CPU, device_id)
 
-    def cuda(self, device_id: int = 0) -> RemoteDevice:
+    def cuda(self, device_id: int = 0) -> SessionDevice:
         return self._device(2, device_id)
 
-    def opencl(self, device_id: int = 0) -> RemoteDevice:
+    def opencl(self, device_id: int = 0) -> SessionDevice:
         return self._device(4, device_id)
 
-    def metal(self, device_id: int = 0) -> RemoteDevice:
+    def metal(self, device_id: int = 0) -> SessionDevice:
         return self._device(8, device_id)
 
-    def _device(self, device_type: int, device_id: int) -> RemoteDevice:
+    def _device(self, device_type: int, device_id: int) -> SessionDevice:
         if type(device_id) is not int or not 0 <= device_id < 2**31:
             raise ArgumentError(f"a device's number is 0 or more, got {device_id!r}")
-        return RemoteDevice(device_type, device_id, connection=self._connection)
+        return SessionDevice(device_type, device_id, connection=self._connection)
 
     def _upload(self, name: str, contents: Stream) -> None:
         if contents.size > (most := limits.PACKET_BYTES - limits.INLINE_BYTES):

@@ -33,7 +33,8 @@ def connect_through_ssh(address: Address, session_timeout: float, timeout: float
     with theirs, tempfile.TemporaryFile() as errors:
         command = _command(address, len(source), session_timeout)
         try:
-            process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=errors)
+            end = theirs.fileno()
+            process = subprocess.Popen(command, stdin=end, stdout=end, stderr=errors)
         except OSError as error:
             ours.close()
             raise RemoteError(f"cannot run {command[0]}: {reason(error)}") from None

@@ -28,7 +28,7 @@ _EXISTS = 0
 
 
 @dataclass(frozen=True, repr=False)
-class RemoteDevice(Device):
+class SessionDevice(Device):
     """`ts.tensor` and `ts.empty` take it, as they take a device of this machine."""
 
     connection: Connection = field(kw_only=True)
@@ -60,7 +60,7 @@ class RemoteTensor(Tensor):
     """A tensor in a server's memory. `numpy()` and `copyfrom` move its elements."""
 
     def __init__(
-        self, device: RemoteDevice, memory: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, device: SessionDevice, memory: int, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> None:
         self.connection = device.connection
         self.descriptor = _describe(device, memory, shape, dtype)
@@ -92,7 +92,7 @@ class RemoteTensor(Tensor):
         return str(self._dtype.name)
 
     @property
-    def device(self) -> RemoteDevice:
+    def device(self) -> SessionDevice:
         return self._device
 
     def numpy(self) -> NDArray[Any]:
@@ -116,7 +116,7 @@ class RemoteTensor(Tensor):
 
 
 def _describe(
-    device: RemoteDevice, memory: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    device: SessionDevice, memory: int, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Descriptor:
     element = abi.data_type(dtype)
     assert element is not None

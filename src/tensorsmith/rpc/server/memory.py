@@ -69,7 +69,7 @@ class Devices:
     """Where a session can allocate. It cannot hold more than the machine has."""
 
     def __init__(self) -> None:
-        self._room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._room = _physical_bytes()
 
     def allocate(self, place: Place, size: int) -> Memory:
         if size < 0:
@@ -88,3 +88,7 @@ class Devices:
 
     def attribute(self, place: Place, kind: int) -> int | str | None:
         return int(place.type == abi.CPU) if kind == 0 else None
+
+
+def _physical_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

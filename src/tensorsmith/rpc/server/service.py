@@ -22,7 +22,7 @@ from tensorsmith.rpc.server import folder
 from tensorsmith.rpc.server.library import Evaluator, Kernel, Library
 from tensorsmith.rpc.server.memory import Devices, Memory, View
 from tensorsmith.runtime.timing import Plan
-from tensorsmith.target import Target, processor_model
+from tensorsmith.target import Target, processor_model, this_machine
 
 _STREAM = Handle | None
 
@@ -166,6 +166,9 @@ def _evaluator(library: Library, name: str, *settings: Any) -> Evaluator:
 
 
 def _machine() -> str:
-    target = Target()
+    try:
+        target = Target()
+    except ImportError:  # Only Linux tells a processor's features without NumPy.
+        target = Target(this_machine())
     about = {"triple": target.triple, "cpu": target.processor.name, "model": processor_model()}
     return json.dumps({"tensorsmith": __version__, **about})
