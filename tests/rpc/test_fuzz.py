@@ -28,7 +28,7 @@ from tensorsmith.rpc.packets import (
     frame,
     sequence,
 )
-from tensorsmith.rpc.server import memory
+from tensorsmith.rpc.server import devices
 from tensorsmith.rpc.server.worker import Activity, Worker
 from tensorsmith.rpc.tracker import _Pool
 from tensorsmith.rpc.tracking import MAGIC, encode_message
@@ -99,7 +99,7 @@ def any_value(chance):
     signed = number - 2**63 if number >= 2**63 or chance.random() < 0.1 else number
     element = ElementType(*chance.choice([(2, 32, 1), (0, 0, 0), (255, 255, 65535), (6, 8, 1)]))
     shape = tuple(chance.choices([0, 3, 3, 2**62], k=chance.randrange(3)))
-    place = chance.choice([CPU, CPU, Place(4, 0), Place(-1, -1)])
+    place = chance.choice([CPU, CPU, Place(3, 0), Place(-1, -1)])
     descriptor = Descriptor(number, place, element, shape, chance.choice([0, 0, 1, number]))
     scalars = [
         None,
@@ -120,7 +120,7 @@ def any_value(chance):
 @pytest.fixture
 def serve(libraries, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(memory, "_physical_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(devices, "_physical_bytes", lambda: 1 << 20)
 
     def serve(data):
         """The replies."""

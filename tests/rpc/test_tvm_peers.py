@@ -116,6 +116,8 @@ def test_what_tvms_server_cannot_tell_is_asked_for(farm, libraries, tmp_path):
             _ = session.target
         with pytest.raises(ts.Error, match="TENSORSMITH_THREADS"):
             session.load_module("kernels.so", threads=1)
+        with pytest.raises(ts.Error, match="OpenCL tensors are its own"):
+            ts.empty(3, "float32", session.opencl())
     address = f"{server.address}?target={ts.Target().triple}&cpu={ts.Target().processor.name}"
     options = ["--remote", address, "--seconds", 0, "--json"]
     report = json.loads(tensorsmith("profile", write_model(tmp_path), *options))

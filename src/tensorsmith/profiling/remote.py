@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensorsmith import rpc
 from tensorsmith.driver.tuning_log import REMOTE
-from tensorsmith.errors import ArgumentTypeError, ExecutionError, RemoteError
+from tensorsmith.errors import ArgumentTypeError, ExecutionError, RemoteError, UnsupportedError
 from tensorsmith.profiling.devices import Arrays, Job, LocalDevice, Result
 from tensorsmith.rpc.addresses import parse_address
 from tensorsmith.rpc.client.module import RemoteModule
@@ -39,6 +39,8 @@ class RemoteDevice:
             raise ArgumentTypeError(f"an address is a string, got {type(address).__name__}")
         self._address = address
         self._parts = parse_address(address)
+        if "gpu" in self._parts.options:
+            raise UnsupportedError("only a CPU can be profiled and tuned", hint="leave out ?gpu=")
         self._threads = threads
         self._names = map("library{}.so".format, itertools.count())
         self._login: rpc.Session | None = None

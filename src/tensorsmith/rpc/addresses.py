@@ -14,7 +14,7 @@ LOOPBACK = "127.0.0.1"
 SERVER_PORT, TRACKER_PORT = 9090, 9190
 
 _DEFAULT_PORTS = {"tcp": SERVER_PORT, "tracker": TRACKER_PORT, "ssh": None}
-_OPTIONS = {"tcp": ("target", "cpu"), "tracker": ("target", "cpu"), "ssh": ("cpu", "python")}
+_OPTIONS = ("target", "cpu", "gpu")
 _FORMS = "write ssh://USER@HOST, HOST:PORT, HOST:PORT/KEY or tracker://HOST:PORT/KEY"
 
 
@@ -47,12 +47,13 @@ def parse_address(text: str) -> Address:
     is_misplaced = bool(key) if scheme == "ssh" else user is not None
     # ssh would take a leading dash for an option.
     is_plain = all(name.isprintable() and name[:1] != "-" for name in (user or "", host or ""))
-    if scheme not in _OPTIONS or not host or is_misplaced or not is_plain or parts.password:
+    if scheme not in _DEFAULT_PORTS or not host or is_misplaced or not is_plain or parts.password:
         shown = text.replace(parts.password, "...") if parts.password else text
         raise ArgumentError(f"cannot read the address {shown!r}", hint=_FORMS)
     options = dict(parse_qsl(parts.query, keep_blank_values=True))
-    if unknown := options.keys() - _OPTIONS[scheme]:
-        hint = f"the options of {scheme}:// are {', '.join(_OPTIONS[scheme])}"
+    known = (*_OPTIONS, "python") if scheme == "ssh" else _OPTIONS
+    if unknown := options.keys() - known:
+        hint = f"the options of {scheme}:// are {', '.join(known)}"
         raise ArgumentError(f"the address has no option {min(unknown)!r}", hint=hint)
     port = _DEFAULT_PORTS[scheme] if port is None else port
     return Address(scheme, user, host, port, check_key(key), options)

@@ -65,6 +65,18 @@ class Tag(IntEnum):
     OBJECT = 115
 
 
+class Attribute(IntEnum):
+    EXISTS = 0
+    THREADS = 1
+    WARP = 2
+    SHARED_BYTES = 3
+    VERSION = 4
+    NAME = 5
+    MULTIPROCESSORS = 7
+    BLOCK = 8
+    MEMORY_BYTES = 14
+
+
 class Handle(NamedTuple):
     number: int
     tag: Tag = Tag.HANDLE

@@ -1,9 +1,8 @@
-"""A GPU's driver, reached through a library that was compiled for it, and memory on the GPU."""
+"""The driver that serves each kind of GPU, and memory on the GPU."""
 
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,46 +11,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorsmith.errors import ExecutionError, LibraryError, OutOfMemoryError, ToolchainError
+from tensorsmith.errors import LibraryError, OutOfMemoryError, ToolchainError
 from tensorsmith.runtime import abi, dlpack
-from tensorsmith.runtime.loader import Instance, recorded_error
-
-# Where the C runtime looks, on any system. If none loads, no library is built to find that out.
-_DRIVER_FILES = {
-    "cuda": ("libcuda.so.1", "libcuda.so"),
-    "opencl": (
-        "libOpenCL.so.1",
-        "libOpenCL.so",
-        "/System/Library/Frameworks/OpenCL.framework/OpenCL",
-    ),
-    "metal": ("/System/Library/Frameworks/Metal.framework/Metal",),
-}
+from tensorsmith.runtime.gpu_driver import Driver, require_driver
+from tensorsmith.runtime.loader import Instance
 
 
 class Loadable(Protocol):
     @property
     def instance(self) -> Instance: ...
-
-
-class Driver:
-    """It keeps its library's code loaded, but none of the library's memory."""
-
-    def __init__(self, instance: Instance, table: abi.Devices) -> None:
-        self.table = table
-        self._library = instance.library
-        self._mapping = instance.mapping
-
-    def check(self, status: int) -> None:
-        if status:
-            raise recorded_error(self._library)
-
-    def info(self, index: int) -> abi.DeviceInfo:
-        info = abi.DeviceInfo(ctypes.sizeof(abi.DeviceInfo))
-        self.check(self.table.info(index, info))
-        return info
-
-    def synchronize(self, index: int) -> None:
-        self.check(self.table.synchronize(index, None))
 
 
 class Drivers:
@@ -78,7 +46,7 @@ class Drivers:
         return self._chosen[device_type]
 
     def _load(self, kind: str) -> Instance:
-        _require_driver(kind)
+        require_driver(kind)
         for library in [one for one, offered in self._offered.items() if offered == kind]:
             with suppress(LibraryError):  # It may be for another machine.
                 return library.instance
@@ -89,19 +57,6 @@ class Drivers:
             f"without the compiler, only a library that was compiled for {kind} can reach {kind}",
             hint="load one first",
         )
-
-
-def _require_driver(kind: str) -> None:
-    variable = f"TENSORSMITH_{kind.upper()}_DRIVER"
-    files = [os.environ[variable]] if os.environ.get(variable) else _DRIVER_FILES[kind]
-    for file in files:
-        with suppress(OSError):
-            ctypes.CDLL(file)
-            return
-    raise ExecutionError(
-        f"there is no {kind} driver: cannot load {files[0]}",
-        hint=f"install one, or set {variable} to its path",
-    )
 
 
 drivers = Drivers()
@@ -131,7 +86,7 @@ class Memory:
         driver.check(driver.table.allocate(device.index, length, data))
         shape = (ctypes.c_int64 * len(sizes))(*sizes)
         self = cls(abi.Tensor(data, device, len(sizes), abi.data_type(dtype), shape))
-        weakref.finalize(self, _release, driver, device.index, data).atexit = False
+        weakref.finalize(self, driver.release, device.index, data).atexit = False
         return self
 
     def use_on(self, stream: int) -> abi.Tensor:
@@ -146,10 +101,6 @@ class Memory:
         if stream != -1:
             self.use_on(dlpack.stream_from_dlpack(stream))
         return dlpack.export_tensor(self.tensor, self, max_version, is_read_only=self.is_read_only)
-
-
-def _release(driver: Driver, index: int, data: ctypes.c_void_p) -> None:
-    driver.table.release(index, data)
 
 
 def copy(source: abi.Tensor, destination: abi.Tensor) -> None:

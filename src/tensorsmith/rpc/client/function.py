@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, ExecutionError
 from tensorsmith.rpc import names
@@ -23,7 +22,7 @@ from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments, literal
 from tensorsmith.runtime.description import Parameter, Signature
 from tensorsmith.runtime.module import Function
-from tensorsmith.runtime.tensor import as_array, tensor
+from tensorsmith.runtime.tensor import Device, Tensor, from_dlpack, tensor
 from tensorsmith.runtime.timing import Plan, Timings
 
 _WRONG_OUTPUT = re.compile(r"output '(.*)' has shape (\([\d, ]*\)), expected \(([\d, ]*)\)", re.S)
@@ -71,18 +70,22 @@ class RemoteFunction(Function):
         results = self._call(self._with_defaults(arguments))
         return results[0] if len(results) == 1 else results or None
 
-    def _call(self, given: Sequence[Any]) -> tuple[NDArray[Any], ...]:
+    def _call(self, given: Sequence[Any]) -> tuple[Any, ...]:
         sent = self._send_all(given)
         if len(given) < len(self._signature.parameters):
-            return tuple(output.numpy() for output in self._outputs_for(sent))
+            outputs = self._outputs_for(sent)
+            return tuple(x.numpy() if x.device == self._host else x for x in outputs)
         self._remote(*sent)
         for item, copy, is_output in zip(given, sent, self._signature.is_output, strict=True):
             if is_output and copy is not item:
-                np.copyto(as_array(item), copy.numpy())
+                (Tensor(item) if isinstance(item, np.ndarray) else from_dlpack(item)).copyfrom(copy)
         return ()
 
-    def _time(self, plan: Plan, *given: Any, place: Place | None = None) -> Timings:
-        return self.timer(plan, place)(*self.complete(given))
+    def _time(self, plan: Plan, device: Device, *given: Any) -> Timings:
+        if device.device_id and device.device_type != abi.CPU:
+            # The library would take host tensors to its first GPU.
+            given = tuple(tensor(x, device) if isinstance(x, np.ndarray) else x for x in given)
+        return self.timer(plan, Place(device.device_type, device.device_id))(*self.complete(given))
 
     def complete(self, given: Sequence[Any]) -> list[Any]:
         """Every parameter, on the server. Outputs that are not given come from one run."""
@@ -129,14 +132,16 @@ class RemoteFunction(Function):
         return [next(sides[is_output]) for is_output in self._signature.is_output]
 
     def _outputs_for(self, inputs: Sequence[Any]) -> list[RemoteTensor]:
-        """Run on inputs that are on the server, and leave the outputs there."""
+        """Run on inputs that are on the server, and leave the outputs there, on the inputs' GPU."""
+        devices = (item.device for item in inputs if isinstance(item, RemoteTensor))
+        device = next((one for one in devices if one.device_type != abi.CPU), self._host)
         connection = self._connection
         if not connection.find(names.RUN):
-            return self._guess_outputs(inputs)
+            return self._guess_outputs(inputs, device)
         text = connection.call(names.RUN, self._remote.handle, *map(_on_wire, inputs))
         try:
             return [
-                RemoteTensor(self._host, memory, tuple(shape), abi.numpy_dtype(parameter.dtype))
+                RemoteTensor(device, memory, tuple(shape), abi.numpy_dtype(parameter.dtype))
                 for (memory, shape), parameter in zip(json.loads(text), self.outputs, strict=True)
             ]
         except (ValueError, TypeError, RecursionError, struct.error):
@@ -162,7 +167,7 @@ class RemoteFunction(Function):
         array = item if hasattr(item, "__dlpack__") else literal(item, parameter, label)
         return tensor(array, self._host)
 
-    def _guess_outputs(self, inputs: Sequence[Any]) -> list[RemoteTensor]:
+    def _guess_outputs(self, inputs: Sequence[Any], device: SessionDevice) -> list[RemoteTensor]:
         """TVM's servers pass only tensors that exist. So open sizes are guessed from the inputs,
         and the library, which checks them, says what a wrong one should have been."""
         known = {
@@ -179,19 +184,21 @@ class RemoteFunction(Function):
                 tuple(known.get(n, unknown) if isinstance(n, str) else n for n in x) for x in sizes
             ]
 
-        outputs = self._correct(inputs, guess(0))
+        outputs = self._correct(inputs, guess(0), device)
         shapes = [output.shape for output in outputs]
         # A guess of 0 that stands is right, unless the function takes any size.
         pairs = zip(shapes, guess(0), guess(1), strict=True)
         stands = any(size == low != high for x in pairs for size, low, high in zip(*x, strict=True))
-        if stands and [output.shape for output in self._correct(inputs, guess(1))] != shapes:
+        if stands and [x.shape for x in self._correct(inputs, guess(1), device)] != shapes:
             cause = f"the inputs of {self.name} do not determine the sizes of its outputs"
             raise ArgumentTypeError(cause, hint="pass the outputs too")
         return outputs
 
-    def _correct(self, inputs: Sequence[Any], shapes: list[tuple[int, ...]]) -> list[RemoteTensor]:
+    def _correct(
+        self, inputs: Sequence[Any], shapes: list[tuple[int, ...]], device: SessionDevice
+    ) -> list[RemoteTensor]:
         pairs = zip(shapes, self.outputs, strict=True)
-        outputs = [self._host._empty(shape, abi.numpy_dtype(x.dtype)) for shape, x in pairs]
+        outputs = [device._empty(shape, abi.numpy_dtype(x.dtype)) for shape, x in pairs]
         for _ in range(len(outputs) + 1):
             try:
                 self._remote(*self._in_order(inputs, outputs))
@@ -202,7 +209,7 @@ class RemoteFunction(Function):
             shape = tuple(map(int, re.findall(r"\d+", found[3])))
             for at, parameter in enumerate(self.outputs):
                 if (parameter.name, str(outputs[at].shape)) == found.group(1, 2):
-                    outputs[at] = self._host._empty(shape, abi.numpy_dtype(parameter.dtype))
+                    outputs[at] = device._empty(shape, abi.numpy_dtype(parameter.dtype))
                     break
         cause = f"the sizes of the outputs of {self.name} change from call to call"
         raise ExecutionError(cause, hint="that needs a tensorsmith server")

@@ -16,6 +16,7 @@ from tensorsmith.rpc.client.connection import Connection
 from tensorsmith.rpc.client.function import Held, RemoteFunction
 from tensorsmith.rpc.client.tensor import SessionDevice
 from tensorsmith.rpc.packets import Stream, Tag
+from tensorsmith.runtime import abi
 from tensorsmith.runtime.description import signatures
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
@@ -79,12 +80,10 @@ class RemoteModule(Module):
         min_repeat_ms: float = 0,
     ) -> Callable[..., Timings]:
         """The loop and the clock are on the server, so the network adds nothing."""
-        place = None
-        if isinstance(device, SessionDevice) and device.connection is self._connection:
-            place = device.place
-        elif device is not None:
+        device = device or SessionDevice(abi.CPU, connection=self._connection)
+        if not isinstance(device, SessionDevice) or device.connection is not self._connection:
             raise ArgumentError(f"{device!r} is not a device of this module's session")
-        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms), place=place)
+        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms), device)
 
     def load_params(self, params: Params) -> None:
         load = self._connection.expect(self._held.member(names.LOAD_PARAMS), Held)

@@ -55,15 +55,17 @@ class Session:
 
     @property
     def target(self) -> Target:
-        """What to compile for: the device's system and processor."""
+        """What to compile for: the device's system and processor, and any GPU in its address."""
         about, options = self._machine, self._options
         if "target" in options:
-            return Target(options["target"], cpu=options.get("cpu"))
-        if "triple" not in about:
+            host = Target(options["target"], cpu=options.get("cpu"))
+        elif "triple" in about:
+            host = Target(about["triple"], cpu=options.get("cpu", about.get("cpu")))
+        else:
             cause = f"{self._connection.peer} is one of TVM's, which does not tell its processor"
             hint = "end the address with ?target=TRIPLE, such as ?target=aarch64-linux-android"
             raise UnsupportedError(cause, hint=hint)
-        return Target(about["triple"], cpu=options.get("cpu", about.get("cpu")))
+        return Target(options["gpu"], host=host) if "gpu" in options else host
 
     def upload(self, data: StrPath | bytes | bytearray, target: str | None = None) -> None:
         """Put a file, or these contents, in the session's folder under the name `target`."""
@@ -93,13 +95,13 @@ class Session:
         return self._device(abi.CPU, device_id)
 
     def cuda(self, device_id: int = 0) -> SessionDevice:
-        return self._device(2, device_id)
+        return self._device(abi.CUDA, device_id)
 
     def opencl(self, device_id: int = 0) -> SessionDevice:
-        return self._device(4, device_id)
+        return self._device(abi.OPENCL, device_id)
 
     def metal(self, device_id: int = 0) -> SessionDevice:
-        return self._device(8, device_id)
+        return self._device(abi.METAL, device_id)
 
     def _device(self, device_type: int, device_id: int) -> SessionDevice:
         if type(device_id) is not int or not 0 <= device_id < 2**31:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tensorsmith.rpc import names
 from tensorsmith.rpc.client.connection import Connection
 from tensorsmith.rpc.packets import (
     U64,
+    Attribute,
     Code,
     Descriptor,
     ElementType,
@@ -24,7 +28,13 @@ from tensorsmith.rpc.packets import (
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.tensor import Device, Tensor, as_array
 
-_EXISTS = 0
+_NUMBERS = {
+    "multiprocessors": Attribute.MULTIPROCESSORS,
+    "warp_size": Attribute.WARP,
+    "memory_bytes": Attribute.MEMORY_BYTES,
+    "max_shared_bytes": Attribute.SHARED_BYTES,
+    "max_threads": Attribute.THREADS,
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,13 +52,26 @@ class SessionDevice(Device):
 
     @property
     def exist(self) -> bool:
-        return bool(self.connection.system_call(Code.ATTRIBUTE, self.place, _EXISTS))
+        return bool(self.connection.system_call(Code.ATTRIBUTE, self.place, Attribute.EXISTS))
 
     def sync(self) -> None:
         """Wait for the device's work."""
         self.connection.system_call(Code.SYNCHRONIZE, self.place, Handle(0))
 
+    def _info(self) -> abi.DeviceInfo:
+        if self.device_type not in abi.GPUS:
+            raise ArgumentError(f"{self!r} is not a GPU")
+        ask = partial(self.connection.system_call, Code.ATTRIBUTE, self.place)
+        major, minor, *_ = *map(int, re.findall(r"\d{1,9}", str(ask(Attribute.VERSION)))), 0, 0
+        info = abi.DeviceInfo(0, major, minor, name=str(ask(Attribute.NAME)).encode()[:255])
+        for name, kind in _NUMBERS.items():
+            setattr(info, name, self.connection.expect(ask(kind) or 0, int))
+        return info
+
     def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> RemoteTensor:
+        if self.device_type == abi.OPENCL and not self.connection.find(names.RUN):
+            cause = f"{self.connection.peer} is one of TVM's, whose OpenCL tensors are its own"
+            raise UnsupportedError(cause, hint="use `cpu()`, whose tensors a library copies")
         if max(shape, default=0) >= 2**63:
             raise ArgumentError(f"cannot allocate {dtype}{list(shape)}")
         connection, wanted = self.connection, _describe(self, 0, shape, dtype)

@@ -14,7 +14,8 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, Error, Unsuppor
 from tensorsmith.files import open_file
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.packets import Descriptor, ElementType, Packet
-from tensorsmith.rpc.server.memory import HOST, Devices, Memory, View
+from tensorsmith.rpc.server.devices import Devices
+from tensorsmith.rpc.server.memory import HOST, Memory, View
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.description import read_description
 from tensorsmith.runtime.loader import Instance
@@ -63,21 +64,29 @@ class Kernel:
         return partial(self._checked, self._bound(self._instance.library.call, arguments), None)
 
     def run(self, devices: Devices, inputs: Sequence[Any]) -> list[View]:
-        """Call with the inputs only. Gives the outputs, which are on the host."""
+        """Call with the inputs only. Gives the outputs, on the GPU if an input is there."""
+        places = (item.memory.place for item in inputs if isinstance(item, View))
+        place = next((place for place in places if place != HOST), HOST)
         outputs: dict[int, View] = {}
 
         def allocate(_user: int, output: int, dtype: Any, ndim: int, shape: Any) -> int | None:
             element = ElementType(dtype.code, dtype.bits, dtype.lanes)
-            descriptor = Descriptor(0, HOST, element, tuple(shape[:ndim]))
+            descriptor = Descriptor(0, place, element, tuple(shape[:ndim]))
             try:
-                memory = devices.allocate(HOST, descriptor.nbytes)
+                memory = devices.allocate(place, descriptor.nbytes)
             except (MemoryError, Error):
                 return None
             outputs[output] = View(memory, descriptor)
             return memory.address
 
-        call = self._bound(self._instance.library.call, inputs)
-        self._checked(call, abi.Allocator(abi.Allocate(allocate)))
+        allocator = ctypes.pointer(abi.Allocator(abi.Allocate(allocate)))
+        if (table := self._instance.devices) and place != HOST:
+            options = abi.CallOptions(
+                ctypes.sizeof(abi.CallOptions), place.number, 0, allocator, True
+            )
+            self._checked(self._bound(table.call, inputs), options)
+        else:
+            self._checked(self._bound(self._instance.library.call, inputs), allocator)
         return [outputs[at] for at in sorted(outputs)]
 
     def stopwatch(self, arguments: Sequence[Any]) -> Callable[[int], float]:

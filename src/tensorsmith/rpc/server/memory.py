@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import os
-import weakref
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from tensorsmith.errors import ArgumentError, BoundsError, OutOfMemoryError, UnsupportedError
+from tensorsmith.errors import BoundsError
 from tensorsmith.rpc.packets import Descriptor, Packet, Place
 from tensorsmith.runtime import abi
+
+if TYPE_CHECKING:
+    from tensorsmith.rpc.server.devices import GpuMemory
 
 HOST = Place(abi.CPU, 0)
 _ALIGNMENT = 64
@@ -26,11 +27,7 @@ class Memory:
         address = ctypes.addressof(ctypes.c_char.from_buffer(block))
         start = -address % _ALIGNMENT
         self._view = memoryview(block)[start : start + size]
-        self._address = address + start
-
-    @property
-    def address(self) -> int:
-        return self._address
+        self.address = address + start
 
     def read(self, offset: int, size: int) -> memoryview:
         return self._view[offset : offset + size]
@@ -45,7 +42,7 @@ class Memory:
 class View(NamedTuple):
     """A client's tensor, with the memory that its handle stands for."""
 
-    memory: Memory
+    memory: Memory | GpuMemory
     descriptor: Descriptor
 
     def start_of(self, size: int) -> int:
@@ -63,32 +60,3 @@ class View(NamedTuple):
         offset, sizes = self.start_of(self.descriptor.nbytes), (ctypes.c_int64 * len(shape))(*shape)
         device, element = abi.Device(*self.memory.place), abi.DataType(*dtype)
         return abi.Tensor(self.memory.address, device, len(shape), element, sizes, None, offset)
-
-
-class Devices:
-    """Where a session can allocate. It cannot hold more than the machine has."""
-
-    def __init__(self) -> None:
-        self._room = _physical_bytes()
-
-    def allocate(self, place: Place, size: int) -> Memory:
-        if size < 0:
-            raise ArgumentError(f"cannot allocate {size:,} bytes")
-        if place.type != abi.CPU:
-            raise UnsupportedError(f"this server has no device of DLPack type {place.type}")
-        if size > self._room:
-            raise OutOfMemoryError(f"cannot allocate {size:,} bytes; {self._room:,} are left")
-        memory = Memory(size)
-        self._room -= size
-        weakref.finalize(memory, self._regain, size)
-        return memory
-
-    def _regain(self, size: int) -> None:
-        self._room += size
-
-    def attribute(self, place: Place, kind: int) -> int | str | None:
-        return int(place.type == abi.CPU) if kind == 0 else None
-
-
-def _physical_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

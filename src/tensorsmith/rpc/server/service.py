@@ -19,8 +19,9 @@ from tensorsmith.errors import (
 from tensorsmith.rpc import limits, names
 from tensorsmith.rpc.packets import Code, Descriptor, ElementType, Handle, Packet, Place
 from tensorsmith.rpc.server import folder
+from tensorsmith.rpc.server.devices import Devices, GpuMemory
 from tensorsmith.rpc.server.library import Evaluator, Kernel, Library
-from tensorsmith.rpc.server.memory import Devices, Memory, View
+from tensorsmith.rpc.server.memory import Memory, View
 from tensorsmith.runtime.timing import Plan
 from tensorsmith.target import Target, processor_model, this_machine
 
@@ -69,10 +70,10 @@ class Service:
             Code.ATTRIBUTE: Function(devices.attribute, (Place, int)),
             Code.ALLOCATE_BYTES: Function(self._allocate, (Place, int, int, ElementType)),
             Code.FREE: Function(lambda _, handle: self._release(handle), (Place, Handle)),
-            Code.SYNCHRONIZE: Function(_nothing, (Place, _STREAM)),
+            Code.SYNCHRONIZE: Function(devices.synchronize, (Place, _STREAM)),
             Code.COPY: Function(self._copy, (Descriptor, Descriptor, _STREAM)),
             Code.ALLOCATE: Function(self._allocate_tensor, (Descriptor, str | None)),
-            # Everything here is complete on return, so the default stream is the only one.
+            # The default stream is the only one.
             Code.CREATE_STREAM: Function(lambda _: Handle(0), (Place,)),
             Code.FREE_STREAM: Function(_nothing, (Place, _STREAM)),
             Code.SET_STREAM: Function(_nothing, (Place, _STREAM)),
@@ -99,7 +100,7 @@ class Service:
 
     def view(self, descriptor: Descriptor) -> View:
         memory = self._look_up(descriptor.memory)
-        if not isinstance(memory, Memory):
+        if not isinstance(memory, Memory | GpuMemory):
             raise ArgumentError(f"the handle {descriptor.memory} is not memory")
         return View(memory, descriptor)
 
@@ -130,7 +131,9 @@ class Service:
         new.memory.write(new.start_of(size), old.memory.read(old.start_of(size), size))
 
     def _load(self, name: str, threads: int | None = None) -> Library:
-        return Library(folder.confined(name), threads)
+        library = Library(folder.confined(name), threads)
+        self._devices.adopt(library.instance)
+        return library
 
     def _run(self, kernel: Any = None, *inputs: Any) -> str:
         if not isinstance(kernel, Kernel):
