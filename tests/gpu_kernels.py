@@ -1,12 +1,15 @@
 """GPU schedules as users write them. Each gives its schedule, its arguments, and its meaning in
 NumPy. The data are small integers, so sums in any order are exact."""
 
+import re
+
 import numpy as np
 
 from tensorsmith import te
+from tensorsmith.codegen.gpu import nvrtc
 
 KERNELS = {}
-OPEN_SIZES = [(1, 1, 1), (37, 70, 19), (0, 5, 3), (64, 16, 32), (3, 4, 0)]
+OPEN_SIZES = [(1, 1, 1), (19, 37, 11), (0, 5, 3), (32, 16, 8), (3, 4, 0)]
 
 
 def kernel(*variants):
@@ -262,3 +265,13 @@ def define(name):
         inputs = [random.integers(-9, 10, x.shape).astype(x.dtype) for x in fixed]
         examples.append((inputs, reference(*inputs)))
     return schedule, arguments, examples
+
+
+def ptxas_usage(module, arch):
+    """For each kernel of a CUDA module: its registers, and the bytes on its stack and spilled."""
+    log = nvrtc.compile_for(module.imported_modules[0].get_source(), arch).log.decode()
+    pattern = r"properties for (\w+)\D+(\d+) bytes stack\D+(\d+) bytes spill.*\s.*Used (\d+) reg"
+    return {
+        name: {"registers": int(registers), "stack": int(stack), "spills": int(spills)}
+        for name, stack, spills, registers in re.findall(pattern, log)
+    }

@@ -1,9 +1,12 @@
 """Random legal schedules of random expressions, against NumPy."""
 
+from contextlib import suppress
+from functools import cache
 from random import Random
 
 import numpy as np
 import pytest
+from emulation.backends import EMULATED, HARDWARE, on
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from random_kernels import random_case
@@ -12,10 +15,12 @@ import tensorsmith as ts
 from tensorsmith import te
 from tensorsmith.errors import ScheduleError
 from tensorsmith.lang.interpret import interpret
+from tensorsmith.lang.lowering.gpu.launches import split_launches
 from tensorsmith.lang.lowering.lower import specialise
 
 # The interpreter is slow, and a schedule may compute an element many times over.
 LARGEST_INTERPRETED = 60
+LARGEST_ON_GPU = 100
 
 
 def lowered(case, name="main"):
@@ -50,6 +55,48 @@ def test_vector_code_in_the_interpreter(seed):
 def test_more_vector_code_in_the_interpreter(seed):
     random = Random(seed)
     check_interpreted(random_case(random), random)
+
+
+@settings(max_examples=25)
+@given(seed=st.integers(0, 2**32))
+def test_gpu_schedules_in_the_interpreter(seed):
+    random = Random(seed)
+    check_interpreted(random_case(random, gpu=True), random)
+
+
+@cache
+def gpu_cases(seed, count):
+    """Functions that any GPU can run, of which half have barriers, each with its examples."""
+    random, found = Random(seed), {False: [], True: []}
+    while any(len(cases) < count // 2 for cases in found.values()):
+        case = random_case(random, gpu=True)
+        function = lowered(case, f"case{sum(map(len, found.values()))}")
+        examples = [e for e in case.examples(random) if max(e[0].size, e[2].size) <= LARGEST_ON_GPU]
+        with suppress(ScheduleError):
+            if function and examples:
+                split_launches(function, ts.Target("metal").gpu)
+                found["barrier" in str(function)].append((case, function, examples))
+    return [case for cases in found.values() for case in cases[: count // 2]]
+
+
+def check_on_gpu(backend, cases):
+    module = ts.build([function for _, function, _ in cases], target=backend.target)
+    for case, function, examples in cases:
+        for data, _, expected in examples:
+            result = np.full(expected.shape, -77, "int32")
+            module[function.name](data, result)
+            np.testing.assert_array_equal(result, expected, err_msg=str(case.schedule))
+
+
+@on("oclgrind")
+def test_on_a_gpu(gpu_backend):
+    check_on_gpu(gpu_backend, gpu_cases(0, 10))
+
+
+@pytest.mark.slow
+@on("opencl", "oclgrind", *EMULATED, *HARDWARE)
+def test_more_on_a_gpu(gpu_backend):
+    check_on_gpu(gpu_backend, gpu_cases(1, 24))
 
 
 @pytest.mark.parametrize(

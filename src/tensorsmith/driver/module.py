@@ -15,6 +15,7 @@ from tensorsmith.codegen.data import Data, Weights
 from tensorsmith.codegen.describe import describe
 from tensorsmith.codegen.export import export, is_embeddable
 from tensorsmith.codegen.gpu.compile import compile_device_code, device_compiler_key
+from tensorsmith.codegen.gpu.image import DeviceImage
 from tensorsmith.codegen.link import link_library
 from tensorsmith.codegen.toolchain import Toolchain, toolchain_key
 from tensorsmith.driver.export import split_graph, split_weights
@@ -25,6 +26,7 @@ from tensorsmith.ir.program import DeviceKernel, Kernel, Program
 from tensorsmith.ir.verify import verify
 from tensorsmith.lang.lowering.gpu.launches import split_launches
 from tensorsmith.lang.lowering.lower import specialise
+from tensorsmith.runtime.device_code import Code
 from tensorsmith.runtime.module import Module
 from tensorsmith.target import Target
 
@@ -51,10 +53,17 @@ class Lowered:
 class CompiledModule(Module):
     """A module fresh from the compiler. It is loaded at its first call."""
 
-    def __init__(self, path: Path, target: Target, lower: Callable[[Progress], Lowered]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        target: Target,
+        lower: Callable[[Progress], Lowered],
+        device: DeviceImage | None = None,
+    ) -> None:
         super().__init__(path.open("rb"), "the compiled library")
         self._target = target
         self._lower = lower
+        self._device = device
 
     def get_source(self, fmt: str = "c") -> str:
         """The program at one level: "graph", "expressions", "loops", "vectors" or "c"."""
@@ -69,8 +78,20 @@ class CompiledModule(Module):
         program = _specialised(lowered.program, self._target, silent)
         if fmt == "vectors":
             return str(program)
-        data = _data(program, lowered, self._target, self._image.description)
+        device = self._image_for(program)
+        data = Data(self._image.description, (), device=device and replace(device, codes=()))
         return host_unit(program, data, with_kernels=True)
+
+    def _image_for(self, program: Program) -> DeviceImage | None:
+        self._device = self._device or _device_image(program, self._target)
+        return self._device
+
+    def _device_code(self) -> Sequence[Code]:
+        """This needs no loading, so it works for the libraries of other machines too."""
+        device = self._device or self._image_for(
+            _specialised(self._lower(silent).program, self._target, silent)
+        )
+        return device.codes if device else ()
 
     def export_library(
         self, path: StrPath, *, params: StrPath | None = None, graph: StrPath | None = None
@@ -105,7 +126,7 @@ class CompiledModule(Module):
     def _export_embeddable(self, path: Path) -> None:
         lowered = self._lower(silent)
         program = _specialised(lowered.program, self._target, silent)
-        data = _data(program, lowered, self._target, self._image.description)
+        data = Data(self._image.description, lowered.weights, device=self._image_for(program))
         with accessing("the build folder", "write to"), scratch_folder() as folder:
             export(program, data, Toolchain(self._target, folder), path)
 
@@ -120,26 +141,26 @@ def make_module(
     else:
         key = None
     with accessing("the build folder", "write to"), scratch_folder() as folder:
-        path = folder / "cached.so"
+        path, device = folder / "cached.so", None
         if not (key and store.fetch(key, path)):
             lowered = lower(progress)
             with refusing_by_name(lowered.program.kernels, lowered.origins, target.gpu):
                 program = _specialised(lowered.program, target, progress)
+            device = _device_image(program, target)
             path = link_library(
                 program,
-                _data(program, lowered, target, describe(program, target, lowered.source)),
+                Data(describe(program, target, lowered.source), lowered.weights, device=device),
                 Toolchain(target, folder),
                 lambda done, total: progress("compiling C", done, total),
             )
             if key:
                 store.store(key, path)
             store.trim()
-        return CompiledModule(path, target, lower)
+        return CompiledModule(path, target, lower, device)
 
 
-def _data(program: Program, lowered: Lowered, target: Target, description: dict[str, Any]) -> Data:
-    device = compile_device_code(program.device_kernels, target) if target.gpu else None
-    return Data(description, lowered.weights, device=device)
+def _device_image(program: Program, target: Target) -> DeviceImage | None:
+    return compile_device_code(program.device_kernels, target) if target.gpu else None
 
 
 def _specialised(program: Program, target: Target, progress: Progress) -> Program:

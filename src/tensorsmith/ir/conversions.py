@@ -26,7 +26,7 @@ def expand_cast(dtype: DType, x: Expr) -> Expr | None:
     if x.dtype is FLOAT64 and dtype.is_half:
         return cast(dtype, _round_to_odd(x))
     if dtype is BFLOAT16 and x.dtype.is_integer and x.dtype.bits > 16:
-        return cast(dtype, cast(FLOAT64, x if x.dtype.bits == 32 else _shorten_to_odd(x)))
+        return cast(dtype, cast(FLOAT32, _shorten_to_odd(x)))
     if x.dtype.is_half or dtype.is_half:
         return cast(dtype, cast(FLOAT32, x))
     if x.dtype.is_float and dtype.is_integer:
@@ -70,10 +70,13 @@ def _round_to_odd(x: Expr) -> Expr:
 
 
 def _shorten_to_odd(x: Expr) -> Expr:
-    """The same for a 64-bit integer, which is left with no more digits than a float64 has."""
+    """The same for a wide integer, which is left with no more digits than a float32 has."""
     x = cast(x.dtype.stored, x)
-    spare = x & 0x7FF
-    return select((abs(x) < 2**53) | (spare == 0), x, (x ^ spare) | 0x800)
+    for digits in range(24, min(x.dtype.bits, 53), 14):
+        last = 1 << digits - 10
+        spare = x & last - 1
+        x = select((abs(x) < 2**digits) | (spare == 0), x, (x ^ spare) | last)
+    return x
 
 
 def _saturate(dtype: DType, x: Expr) -> Expr:

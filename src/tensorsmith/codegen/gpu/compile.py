@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from tensorsmith.codegen.gpu import nvrtc
 from tensorsmith.codegen.gpu.dialects import DIALECTS
-from tensorsmith.codegen.gpu.image import Code, DeviceImage
+from tensorsmith.codegen.gpu.image import DeviceImage
 from tensorsmith.codegen.gpu.kernels import device_source
 from tensorsmith.errors import ArgumentTypeError
 from tensorsmith.ir.program import DeviceKernel
+from tensorsmith.runtime.device_code import Code
 from tensorsmith.runtime.registry import get_global_func
 from tensorsmith.target import Target
 
@@ -25,7 +26,7 @@ def compile_device_code(kernels: Sequence[DeviceKernel], target: Target) -> Devi
         compiled = nvrtc.compile_cuda(source, target.gpu.archs)
     elif kernels and target.kind == "metal":
         compiled = _metal_library(source, target)
-    return DeviceImage([*compiled, Code(dialect.suffix, source.encode())], symbols, checks)
+    return DeviceImage([*compiled, Code(dialect.suffix, 0, source.encode())], symbols, checks)
 
 
 def device_compiler_key(target: Target) -> str | None:
@@ -43,4 +44,4 @@ def _metal_library(source: str, target: Target) -> list[Code]:
     if not isinstance(library, bytes | bytearray | memoryview) or not library:
         found = "no bytes" if isinstance(library, bytes | bytearray) else type(library).__name__
         raise ArgumentTypeError(f"{_METAL_CALLBACK} must return a metallib's bytes, got {found}")
-    return [Code("metallib", bytes(library))]
+    return [Code("metallib", 0, bytes(library))]

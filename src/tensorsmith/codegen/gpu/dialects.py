@@ -71,8 +71,14 @@ TS_INLINE uint16_t ts_to_half(float a) {{
 }}
 #endif"""
 
+# If a branch comes straight after a barrier, PoCL 3.1 may send all threads the way of the first.
 _OPENCL_PRELUDE = f"""#ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
+#endif
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define TS_BARRIER barrier(CLK_LOCAL_MEM_FENCE); __asm__ volatile("")
+#else
+#define TS_BARRIER barrier(CLK_LOCAL_MEM_FENCE)
 #endif
 #define TS_INLINE static inline
 {_integers("char", "long")}
@@ -129,7 +135,7 @@ DIALECTS = {
         spaces=("__global ", "__local ", ""),
         shared_array="__local {array} __attribute__((aligned({alignment})));",
         local_array="{array};",
-        barrier="barrier(CLK_LOCAL_MEM_FENCE);",
+        barrier="TS_BARRIER;",
         claim="atomic_xchg(&status->claimed, 1)",
         copy="vstore{lanes}(vload{lanes}(0, &{source}), 0, &{to});",
         float_function="{}",

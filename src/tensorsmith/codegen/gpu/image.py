@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tensorsmith.codegen.c_support import quote
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.program import DeviceKernel
+from tensorsmith.runtime.device_code import Code
 
 # The number of each check that a kernel can fail, by its kind and its message.
 Checks = dict[tuple[str, str], int]
@@ -24,16 +25,6 @@ class Symbol:
     @property
     def buffer_count(self) -> int:
         return sum(isinstance(parameter, Buffer) for parameter in self.kernel.parameters)
-
-
-@dataclass(frozen=True)
-class Code:
-    """All kernels in one format. `architecture` is 80 for sm_80, and `log` is the compiler's."""
-
-    format: str
-    data: bytes
-    architecture: int = 0
-    log: str = ""
 
 
 @dataclass(frozen=True)

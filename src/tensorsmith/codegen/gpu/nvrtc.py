@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorsmith.codegen.cache import Cache, content_key, scratch_folder
-from tensorsmith.codegen.gpu.image import Code
 from tensorsmith.errors import MissingPackageError, ToolchainError, UnsupportedError
+from tensorsmith.runtime.device_code import Code
 
 # The log then has each kernel's registers and spills. NVRTC's own cache would load the driver.
 _OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache", "--diag-suppress=177,550")
 _PARTS = ("CUBIN", "PTX", "ProgramLog")
 _LONGEST_LOG = 4000
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: bytes
+    log: bytes
 
 
 @cache
@@ -50,15 +56,12 @@ def compile_cuda(source: str, archs: Sequence[str]) -> list[Code]:
             hint=f"it knows {', '.join(f'sm_{number}' for number in known)}",
         )
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(partial(_cached, source), archs))
-    cubins = [
-        Code("cubin", cubin, number, log.decode(errors="replace"))
-        for number, (cubin, _, log) in zip(numbers, results, strict=True)
-    ]
-    return [*reversed(cubins), Code("ptx", results[0][1], numbers[0])]
+        results = list(pool.map(partial(compile_for, source), archs))
+    cubins = [Code("cubin", n, result.cubin) for n, result in zip(numbers, results, strict=True)]
+    return [*reversed(cubins), Code("ptx", numbers[0], results[0].ptx)]
 
 
-def _cached(source: str, arch: str) -> list[bytes]:
+def compile_for(source: str, arch: str) -> Compiled:
     options = [*_OPTIONS, f"--gpu-architecture={arch}"]
     key, store = content_key("nvrtc", version(), *options, source), Cache()
     with scratch_folder() as folder:
@@ -69,7 +72,7 @@ def _cached(source: str, arch: str) -> list[bytes]:
                     archive.writestr(name, data)
             store.store(key, path)
         with zipfile.ZipFile(path) as archive:
-            return list(map(archive.read, _PARTS))
+            return Compiled(*map(archive.read, _PARTS))
 
 
 def _compile(source: str, options: Sequence[str]) -> list[bytes]:

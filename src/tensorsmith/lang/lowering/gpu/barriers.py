@@ -28,8 +28,8 @@ def verify_barriers(stmt: Stmt, varying: Set[Var] = frozenset()) -> None:
 
 
 def rejoin(root: Stmt) -> Stmt:
-    """Add a barrier after each branch and loop that has one. Without it, PoCL 3.1 takes the last
-    condition inside for one that all threads agree on."""
+    """Add a barrier after each branch and loop that has one. Without it, PoCL 3.1 miscompiles
+    the last condition inside."""
 
     def rule(stmt: Stmt) -> Stmt:
         return block(stmt, Barrier()) if isinstance(stmt, If | For) and _has_barrier(stmt) else stmt
