@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tensorsmith.ir.buffer import Buffer
-from tensorsmith.ir.build import all_of, as_index, conjuncts
+from tensorsmith.ir.build import all_of, any_of, as_index, conjuncts, logical_not
 from tensorsmith.ir.dtype import INDEX
 from tensorsmith.ir.expr import (
     FALSE,
@@ -37,7 +37,6 @@ from tensorsmith.ir.traverse import (
     walk,
     walk_stmt,
 )
-from tensorsmith.lang.safety import certain_loads
 
 _MOST_LANES = 4
 _LONGEST_UNROLLED = 32
@@ -78,9 +77,9 @@ class _Vector:
 
     def of(self, body: Stmt) -> Stmt | None:
         """`body` with wide accesses where its conditions hold in all lanes, if it can have any."""
-        tests = dict.fromkeys(filter(self._is_decided_at_the_ends, _conditions(body)))
-        ends = (self._simplify.binding(self.lane, as_index(at)) for at in (0, self._lanes - 1))
-        everywhere = all_of(*dict.fromkeys(end(test) for end in ends for test in tests))
+        body = map_exprs(body, rewriter(self._without_lane))
+        tests = dict.fromkeys(filter(self._is_decided_at_the_ends, self._conditions(body)))
+        everywhere = all_of(*dict.fromkeys(end for test in tests for end in self._ends(test)))
         holding = rewriter(lambda expr: TRUE if expr in tests else expr)
         plain = simplify_loops(map_exprs(body, holding), self._simplify)
         statements = plain.statements if isinstance(plain, Block) else (plain,)
@@ -91,6 +90,46 @@ class _Vector:
         if not any(isinstance(s, Store) and s.value.dtype.lanes > 1 for s in walk_stmt(wide)):
             return None
         return wide if everywhere is TRUE else If(everywhere, wide, self._by_lane(body))
+
+    def _conditions(self, body: Stmt) -> Iterator[Expr]:
+        for stmt in walk_stmt(body):
+            if isinstance(stmt, If):
+                yield from conjuncts(stmt.condition)
+            for expr in walk(*operands(stmt)):
+                if isinstance(expr, Select) and expr.then.reads_memory:
+                    yield from (t for t in conjuncts(expr.condition) if self.lane in t.variables)
+
+    def _shared_loads(self, value: Expr) -> dict[Load, Expr]:
+        """The loads that all lanes make or none, and when. Padding then guards just the load,
+        and not the store after it, so a thread can have several loads under way."""
+        found: dict[Load, Expr] = {}
+        pending, seen = [(value, TRUE)], set()
+        while pending:
+            expr, condition = place = pending.pop()
+            if not expr.reads_memory or place in seen:
+                continue
+            seen.add(place)
+            if isinstance(expr, Load):
+                found[expr] = any_of(found.get(expr, FALSE), condition)
+            if not isinstance(expr, Select):
+                pending += ((child, condition) for child in expr.children)
+            elif (test := expr.condition).reads_memory or self.lane in test.variables:
+                pending.append((test, condition))
+            else:
+                pending.append((expr.otherwise, all_of(condition, logical_not(test))))
+                pending.append((expr.then, all_of(condition, test)))
+        return found
+
+    def _ends(self, test: Expr) -> list[Expr]:
+        lanes = (0, self._lanes - 1)
+        return [self._simplify.binding(self.lane, as_index(at))(test) for at in lanes]
+
+    def _without_lane(self, expr: Expr) -> Expr:
+        """A test against a multiple of the vector's length is the same in all lanes."""
+        if isinstance(expr, Compare) and self._is_decided_at_the_ends(expr):
+            first, last = self._ends(expr)
+            return first if first is last else expr
+        return expr
 
     def _is_decided_at_the_ends(self, test: Expr) -> bool:
         if test.reads_memory or self.lane not in test.variables:
@@ -116,10 +155,11 @@ class _Vector:
         whole, target = Ramp(ZERO, ONE, self._lanes), Load(store.buffer, store.indices)
         staged: dict[Expr, Expr] = {}
         arrays, before, after = [], [], []
-        for load in certain_loads(store.value):
+        for load, condition in self._shared_loads(store.value).items():
             if (run := self._run(load)) is not None:
                 arrays.append(array := self._array(load.buffer))
-                before.append(Store(array, (whole,), Load(load.buffer, (run,))))
+                fetch = Store(array, (whole,), Load(load.buffer, (run,)))
+                before.append(fetch if condition is TRUE else If(condition, fetch))
                 staged[load] = Load(array, (self.lane,))
         value = rewriter(lambda expr: staged.get(expr, expr))(store.value)
         if (run := self._run(target)) is not None:
@@ -134,12 +174,3 @@ class _Vector:
 
     def _by_lane(self, body: Stmt) -> Stmt:
         return For(self.lane, as_index(self._lanes), body, "unrolled")
-
-
-def _conditions(body: Stmt) -> Iterator[Expr]:
-    for stmt in walk_stmt(body):
-        if isinstance(stmt, If):
-            yield from conjuncts(stmt.condition)
-        for expr in walk(*operands(stmt)):
-            if isinstance(expr, Select) and expr.then.reads_memory:
-                yield from conjuncts(expr.condition)
