@@ -29,6 +29,7 @@ from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.simplify_loops import simplify_loops
 from tensorsmith.ir.stmt import Block, For, If, Stmt, Store, allocating, block
 from tensorsmith.ir.traverse import (
+    loads,
     map_bodies,
     map_exprs,
     named_buffers,
@@ -103,7 +104,7 @@ class _Vector:
         """The loads that all lanes make or none, and when. Padding then guards just the load,
         and not the store after it, so a thread can have several loads under way."""
         found: dict[Load, Expr] = {}
-        pending, seen = [(value, TRUE)], set()
+        pending, seen, by_lane = [(value, TRUE)], set(), set()
         while pending:
             expr, condition = place = pending.pop()
             if not expr.reads_memory or place in seen:
@@ -115,10 +116,11 @@ class _Vector:
                 pending += ((child, condition) for child in expr.children)
             elif (test := expr.condition).reads_memory or self.lane in test.variables:
                 pending.append((test, condition))
+                by_lane.update(loads(expr.then, expr.otherwise))
             else:
                 pending.append((expr.otherwise, all_of(condition, logical_not(test))))
                 pending.append((expr.then, all_of(condition, test)))
-        return found
+        return {x: when for x, when in found.items() if when is TRUE or x not in by_lane}
 
     def _ends(self, test: Expr) -> list[Expr]:
         lanes = (0, self._lanes - 1)
