@@ -16,6 +16,8 @@ from tensorsmith.rpc.addresses import Endpoint
 _READ_BYTES = 64 << 10
 # A peer that vanishes without a word is noticed after half a minute.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+_SPIN_SECONDS = 100e-6
+_MOST_NAPS = 255
 _LONGEST_POLL_MS = 2**31 - 1
 
 
@@ -43,6 +45,7 @@ class Channel:
         self._readable.register(self._in, select.POLLIN)
         self._writable.register(self._out, select.POLLOUT)
         self._waited, self._progress = 0.0, 0
+        self._naps = self._penalty = 0
         for descriptor in self._in, self._out:
             os.set_blocking(descriptor, False)
 
@@ -71,7 +74,9 @@ class Channel:
         """Wait for the start of a message. Gives `pending`."""
         self._waited = self._progress = 0
         if not self.pending:
-            if not self._readable.poll(milliseconds(timeout)):
+            self._naps -= 1
+            is_there = self._naps < 0 and self._spin()
+            if not is_there and not self._readable.poll(milliseconds(timeout)):
                 raise RemoteTimeoutError(f"{self.peer} sent nothing for {timeout:.4g} s")
             self.fill()
         return self.pending
@@ -136,6 +141,17 @@ class Channel:
             if os.write(self._out, data) == len(data):
                 return True
         self.hang_up()
+        return False
+
+    def _spin(self) -> bool:
+        """Wait a moment awake, since waking up takes longer than a small call. That is of no use
+        if the peer is slow or needs this very core, so each failure puts off the next try."""
+        poll, end = self._readable.poll, time.monotonic() + _SPIN_SECONDS
+        while time.monotonic() < end:
+            if poll(0):
+                self._penalty -= self._penalty > 0
+                return True
+        self._naps = self._penalty = min(2 * self._penalty + 1, _MOST_NAPS)
         return False
 
     def _wait(self, poller: select.poll) -> None:
