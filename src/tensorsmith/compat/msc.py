@@ -1,0 +1,124 @@
+"""MSC's plugin builder and manager, over `tensorsmith.plugins` and `tensorsmith.pipeline`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from tensorsmith import plugins as native_plugins
+from tensorsmith.compat.folders import Folder
+from tensorsmith.compat.ir import only_model
+from tensorsmith.compat.missing import Partial
+from tensorsmith.compat.relax_ops import deferred
+from tensorsmith.compat.wrappers import Wrapper, unwrap
+from tensorsmith.errors import ArgumentError, UnsupportedError
+from tensorsmith.files import StrPath
+from tensorsmith.graph.rewrite import all_graphs
+from tensorsmith.pipeline import Pipeline
+
+# Relax's names, where they are not ours. {} is the number of spatial axes.
+_OPERATORS = {
+    "average_pool": "nn.avg_pool{}d",
+    "batch_norm": "nn.batch_norm",
+    "concatenate": "concat",
+    "conv": "nn.conv{}d",
+    "max_pool": "nn.max_pool{}d",
+    "relu": "nn.relu",
+    "softmax": "nn.softmax",
+    "transpose": "permute_dims",
+}
+
+
+class MSCFramework:
+    MSC = "msc"
+    TENSORFLOW = "tensorflow"
+    TENSORRT = "tensorrt"
+    TORCH = "torch"
+    TVM = "tvm"
+
+
+def _ours(framework: Any) -> Any:
+    return "tensorsmith" if framework == MSCFramework.TVM else framework
+
+
+class _RelaxPlugins(Wrapper):
+    """Has each operator as a function of Relax's expressions."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return deferred(getattr(self.native, name))
+
+
+def build_plugins(
+    plugins: Mapping[str, Any],
+    frameworks: Sequence[str],
+    workspace: StrPath | None = None,
+    externs_dir: StrPath | None = None,
+) -> dict[str, Any]:
+    built = native_plugins.build_plugins(
+        plugins, list(map(_ours, frameworks)), workspace, externs_dir
+    )
+    return {
+        name: _RelaxPlugins(built["tensorsmith"]) if name == MSCFramework.TVM else built[name]
+        for name in frameworks
+    }
+
+
+def dict_equal(dict_a: Mapping[Any, Any], dict_b: Mapping[Any, Any]) -> bool:
+    return dict_a == dict_b
+
+
+class MSCManager(Partial):
+    spelling = "tvm.contrib.msc.pipeline.MSCManager"
+
+    def __init__(
+        self, model: Any, config: Mapping[str, Any], plugins: Mapping[str, Any] | None = None
+    ) -> None:
+        if config.get("tools"):
+            hint = 'quantise with config["optimize"]["quantize"] = "int8"'
+            raise UnsupportedError("MSC's tools are not offered", hint=hint)
+        unused = ("tools", "use_cache")  # The build cache is always on.
+        settings = {key: _stage(value) for key, value in config.items() if key not in unused}
+        if config.get("model_type") == MSCFramework.TVM:
+            relax = only_model(model)
+            model, settings["model_type"] = relax.make(relax.bound), "tensorsmith"
+        managers = {_ours(name): unwrap(manager) for name, manager in (plugins or {}).items()}
+        self._pipeline = Pipeline(model, settings, managers or None)
+        self._workspace = config.get("workspace")
+
+    def run_pipe(self) -> Any:
+        """The report. As in MSC, a failure is in it and is not raised."""
+        try:
+            self._pipeline.run()
+        except Exception:
+            if "err_msg" not in self._pipeline.report:
+                raise
+        return self._pipeline.report
+
+    def get_runtime(self) -> SimpleNamespace:
+        """Has `model_info`, with Relax's names for the operators, and the `runnable`."""
+        pipeline = self._pipeline
+        if pipeline.graph is None or pipeline.model_info is None:
+            reason = pipeline.report.get("err_msg", "run_pipe has not run")
+            raise ArgumentError(f"there is no runtime: {reason}")
+        counts = {key: pipeline.model_info["nodes"][key] for key in ("total", "input")}
+        nodes = (node for graph in all_graphs(pipeline.graph) for node in graph.nodes)
+        info = {**pipeline.model_info, "nodes": {**counts, **Counter(map(_relax_name, nodes))}}
+        return SimpleNamespace(model_info=info, runnable=pipeline.runnable)
+
+    def destory(self, keep_workspace: bool = False) -> None:
+        if self._workspace is not None and not keep_workspace:
+            Folder(self._workspace).remove()
+
+
+def _stage(setting: Any) -> Any:
+    has_framework = isinstance(setting, Mapping) and "run_type" in setting
+    return {**setting, "run_type": _ours(setting["run_type"])} if has_framework else setting
+
+
+def _relax_name(node: Any) -> str:
+    name = node.operator.name
+    is_biased = name == "conv" and node.arguments["bias"] is not None
+    spelling: str = "msc.conv{}d_bias" if is_biased else _OPERATORS.get(name, name)
+    return spelling.format(node.outputs[0].ndim - 2)
