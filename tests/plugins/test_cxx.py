@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from emulation.backends import on
 from plugin_cases import EXTERNS, cxx_spec, onnx_model, peaks
 from support import assert_close, normal, tool
 
@@ -160,6 +161,12 @@ def test_wrong_calls_raise_and_never_abort(ours):
         ours.Blend(x, x.astype("int32"), weights=[])
     with pytest.raises(IndexError, match="there is no axis -1 among 0"):
         ours.Peaks(np.float32(1))
+
+
+@on("opencl", "cuda-forward")
+def test_a_gpu_library_calls_cpu_compute_on_copies(ours, gpu_backend):
+    module = ts.compile(onnx_model(MODEL, w=WEIGHT), gpu_backend.target, plugins=ours)
+    assert_close(module(x := normal(2, 3, 8, 8)), expected_of_model(x))
 
 
 def test_targets_and_forms_that_cannot_hold_it(ours, compiled, tmp_path):

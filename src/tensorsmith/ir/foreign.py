@@ -10,9 +10,12 @@ from typing import Any, Protocol
 class ForeignCode(Protocol):
     """Functions of the C type `int32_t (const TSValue* arguments, int32_t count, TSError*)`.
 
-    The name of each stands for its contents, so the text of a program says all that it does. Both
-    methods take the back end's toolchain, and give files in its folder.
+    The name of each stands for its contents, so the text of a program says all that it does. The
+    methods that take the back end's toolchain give files in its folder.
     """
+
+    def on_cuda(self, name: str) -> str | None:
+        """The twin of a function that takes CUDA's memory, and then a stream, if it has one."""
 
     def objects(self, toolchain: Any) -> Sequence[Path]:
         """The code, with no global symbol but those functions."""

@@ -16,7 +16,7 @@ from tensorsmith.ir.dtype import INT64
 from tensorsmith.lang.loops import Loops
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.operator import Operator
-from tensorsmith.plugins.glue import entry_name
+from tensorsmith.plugins.glue import cuda_name, entry_name
 from tensorsmith.plugins.inference import Inferred, Type, flatten, infer, request
 from tensorsmith.plugins.package import Package
 from tensorsmith.plugins.spec import Spec
@@ -59,15 +59,25 @@ class CompiledPlugin(Plugin):
         types = self._measured(sizing, inferred, request(given, values, is_runtime=True))
         return tuple(sizing.graph.call(self._compute, inputs, values, types, variant))
 
+    def on_cuda(self, name: str) -> str | None:
+        infers = name == entry_name(self._package.prefix, self._spec)
+        return None if infers or "cuda_compute" not in self._spec.externs else cuda_name(name)
+
     def objects(self, toolchain: Toolchain) -> list[Path]:
-        kind = toolchain.target.kind
-        if f"{kind}_compute" not in self._spec.externs:
-            known = " and ".join(role for role in self._spec.externs if role.endswith("_compute"))
-            raise UnsupportedError(f"the plugin {self.name} cannot run on {kind}: it has {known}")
-        return [self._package.object_for(toolchain)]
+        return [self._package.object_for(toolchain, self._device(toolchain))]
 
     def libraries(self, toolchain: Toolchain) -> list[Path]:
-        return self._package.libraries_for(toolchain)
+        return self._package.libraries_for(toolchain, self._device(toolchain))
+
+    def _device(self, toolchain: Toolchain) -> str:
+        """A GPU's library calls `cpu_compute` on copies, where it has nothing better."""
+        if toolchain.target.kind == "cuda" and "cuda_compute" in self._spec.externs:
+            return "cuda"
+        if "cpu_compute" not in self._spec.externs:
+            raise UnsupportedError(
+                f"the plugin {self.name} has no cpu_compute", hint="compile with `--target cuda`"
+            )
+        return "cpu"
 
     def _check_inputs(self, given: Sequence[Type]) -> None:
         wanted = self._spec.inputs

@@ -46,8 +46,12 @@ class Clang:
         return [*(path for path in archives if path not in builtins), helpers]
 
     def libraries(self) -> list[Path]:
-        shared = (path for path in self._runtime() if path.suffix != ".a")
-        return [Path(shutil.copyfile(path, self._toolchain.folder / path.name)) for path in shared]
+        """Stubs of an old C library. Where `Nvcc` has put a newer one, that serves both."""
+        stubs = {self._toolchain.folder / p.name: p for p in self._runtime() if p.suffix != ".a"}
+        for copy, stub in stubs.items():
+            if not copy.exists():
+                shutil.copyfile(stub, copy)
+        return list(stubs)
 
     def _runtime(self) -> list[Path]:
         """What zig would link a C++ library with. The first time, it takes a minute to build it."""

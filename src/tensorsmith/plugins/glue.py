@@ -2,7 +2,7 @@
 
 The `infer` entry takes a type and sizes for each input, the attributes, whether it is run time, and
 a vector to describe the outputs in. A `compute` entry takes inputs, outputs, attributes, and on
-CUDA a stream. There is one for each combination of types. The names are the same on every device.
+CUDA a stream. There is one for each combination of types.
 """
 
 from __future__ import annotations
@@ -27,6 +27,10 @@ _CXX_TYPES = {"float32": "float", "float64": "double", "bool": "bool", "string":
 def entry_name(prefix: str, spec: Spec, variant: int | None = None) -> str:
     """The entry that computes one of `spec.variants`, or by default the one that infers."""
     return f"{prefix}_{'infer' if variant is None else f'compute{variant}'}_{spec.name}"
+
+
+def cuda_name(entry: str) -> str:
+    return entry.replace("_compute", "_cuda", 1)
 
 
 def attribute_headers(specs: Sequence[Spec]) -> dict[str, str]:
@@ -55,7 +59,9 @@ def glue_source(specs: Sequence[Spec], sources: Sources, prefix: str, device: st
     for spec in specs:
         lines += _entry(spec, entry_name(prefix, spec), _infer(spec))
         for at, types in enumerate(spec.variants if f"{device}_compute" in spec.externs else ()):
-            lines += _entry(spec, entry_name(prefix, spec, at), _compute(spec, types, device))
+            name = entry_name(prefix, spec, at)
+            name = cuda_name(name) if device == "cuda" else name
+            lines += _entry(spec, name, _compute(spec, types, device))
     return "\n".join([*lines, "}\n"])
 
 

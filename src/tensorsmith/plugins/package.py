@@ -28,6 +28,7 @@ from tensorsmith.target import Target
 
 _HERE = Path(__file__).parent
 _INCLUDES = (_HERE / "include", _HERE / "support", RUNTIME / "include")
+_COMPILERS: dict[str, type[Clang | Nvcc]] = {"cpu": Clang, "cuda": Nvcc}
 _UNDEFINED_HINT = (
     'name its file as a "source", and if it is a template, instantiate it there '
     'for each of "support_dtypes"'
@@ -39,8 +40,11 @@ class Package:
         self.specs, self.sources = specs, sources
         ours = sorted(path for pattern in ("*.py", "*/*.h") for path in _HERE.glob(pattern))
         theirs = (part for item in sources.files.items() for part in item)
-        self.key = content_key(repr(specs), *theirs, *map(Path.read_bytes, ours))[:16]
-        self.prefix = f"tensorsmith_plugin_{self.key}"
+        # Saved PyTorch programs hold the key, so it leaves out our own files.
+        self.key = content_key(repr(specs), *theirs)[:16]
+        self.prefix = (
+            f"tensorsmith_plugin_{content_key(self.key, *map(Path.read_bytes, ours))[:16]}"
+        )
 
     def headers(self) -> dict[str, bytes]:
         """What externs may include."""
@@ -51,34 +55,37 @@ class Package:
         """Compile and link all that this machine can, so that faults show now."""
         _ = self.library
         if has_nvcc() and any("cuda_compute" in spec.externs for spec in self.specs):
-            with self._linked(Target("cuda")):
+            with self._linked("cuda"):
                 pass
 
     @cached_property
     def library(self) -> ctypes.CDLL:
         """The code for this machine, loaded, which is how the compiler calls `infer_output`."""
-        with self._linked(Target("cpu")) as path:
+        with self._linked("cpu") as path:
             return ctypes.CDLL(str(path))
 
-    def object_for(self, toolchain: Toolchain) -> Path:
-        compiler = _compiler(toolchain)
-        make = partial(self._make_object, toolchain, compiler)
-        return toolchain.cached(".o", [self.key, compiler.identity], make)
+    def object_for(self, toolchain: Toolchain, device: str) -> Path:
+        """`device` is "cpu" or "cuda". Either object can infer."""
+        compiler = _COMPILERS[device](toolchain)
+        make = partial(self._make_object, toolchain, device, compiler)
+        return toolchain.cached(".o", [self.prefix, compiler.identity], make)
 
-    def libraries_for(self, toolchain: Toolchain) -> list[Path]:
-        return _compiler(toolchain).libraries()
+    def libraries_for(self, toolchain: Toolchain, device: str) -> list[Path]:
+        return _COMPILERS[device](toolchain).libraries()
 
     @contextmanager
-    def _linked(self, target: Target) -> Iterator[Path]:
+    def _linked(self, device: str) -> Iterator[Path]:
         with accessing("the build folder", "write to"), scratch_folder() as folder:
-            toolchain = Toolchain(target, folder)
-            files = [self.object_for(toolchain), *self.libraries_for(toolchain)]
-            with self._reporting(toolchain, "link"):
+            toolchain = Toolchain(Target(device), folder)
+            files = [self.object_for(toolchain, device), *self.libraries_for(toolchain, device)]
+            with self._reporting(toolchain, "link", device):
                 library = link_shared(toolchain, files)
             yield library
 
-    def _make_object(self, toolchain: Toolchain, compiler: Clang | Nvcc, result: Path) -> None:
-        device, home = toolchain.target.kind, toolchain.folder / self.key
+    def _make_object(
+        self, toolchain: Toolchain, device: str, compiler: Clang | Nvcc, result: Path
+    ) -> None:
+        home = toolchain.folder / self.key
         glue = glue_source(self.specs, self.sources, self.prefix, device)
         write_files(home / "src", self.sources.files)
         generated = attribute_headers(self.specs) | {"glue.cc": glue}
@@ -88,10 +95,13 @@ class Package:
         objects = [f"{self.key}/{at}.o" for at in range(len(sources))]
         externs = os.path.normpath(f"{self.key}/src/{self.sources.externs}")
         options = [f"-I{folder}" for folder in (*_INCLUDES, self.key, externs)]
-        with self._reporting(toolchain, "compile"), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with (
+            self._reporting(toolchain, "compile", device),
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+        ):
             list(pool.map(compiler.compile, sources, [options] * len(sources), objects))
         parts = [*objects, *self._files("lib"), *compiler.archives()]
-        with self._reporting(toolchain, "link"):
+        with self._reporting(toolchain, "link", device):
             merge(toolchain, parts, result, lambda symbol: symbol.startswith(self.prefix))
 
     def _files(self, kind: str) -> list[str]:
@@ -100,7 +110,7 @@ class Package:
         return [f"{self.key}/src/{name}" for name in dict.fromkeys(names)]
 
     @contextmanager
-    def _reporting(self, toolchain: Toolchain, verb: str) -> Iterator[None]:
+    def _reporting(self, toolchain: Toolchain, verb: str, device: str) -> Iterator[None]:
         """The tools saw copies. Errors name the user's own files."""
         try:
             yield
@@ -109,9 +119,5 @@ class Package:
             copies = f"(?:{re.escape(str(toolchain.folder))}/)?{self.key}/src/"
             log = re.sub(copies, lambda _: f"{self.sources.root}/", log)
             hint = _UNDEFINED_HINT if "undefined" in log and verb == "link" else None
-            cause = f"the plugin does not {verb} for {toolchain.target.kind}:\n{log.strip()}"
+            cause = f"the plugin does not {verb} for {device}:\n{log.strip()}"
             raise ToolchainError(cause, hint=hint) from None
-
-
-def _compiler(toolchain: Toolchain) -> Clang | Nvcc:
-    return Nvcc(toolchain) if toolchain.target.kind == "cuda" else Clang(toolchain)

@@ -21,7 +21,8 @@ def adapt(operator: PluginOperator) -> Callable[..., Any]:
         tensors = list(map(tf.convert_to_tensor, inputs))
         try:
             types, encoded = _types(operator, tensors), operator.encode(attributes)
-            results = function_of(operator.library(types, encoded, "cpu"))(*tensors)
+            target = "cuda" if any("GPU" in x.device for x in tensors) else "cpu"
+            results = function_of(operator.library(types, encoded, target))(*tensors)
             if not tf.executing_eagerly():
                 # The library may be open in sizes that this graph knows.
                 known = operator.model(types, encoded).outputs.values()

@@ -26,7 +26,8 @@ def compile_device_code(kernels: Sequence[DeviceKernel], target: Target) -> Devi
         compiled = nvrtc.compile_cuda(source, target.gpu.archs)
     elif kernels and target.kind == "metal":
         compiled = _metal_library(source, target)
-    return DeviceImage([*compiled, Code(dialect.suffix, 0, source.encode())], symbols, checks)
+    codes = [*compiled, Code(dialect.suffix, 0, source.encode())]
+    return DeviceImage(target.kind, codes, symbols, checks)
 
 
 def device_compiler_key(target: Target) -> str | None:

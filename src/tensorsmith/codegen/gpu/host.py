@@ -139,17 +139,26 @@ class _HostPrinter(FunctionPrinter):
         self._out.add(f"TS_TRY(ts_launch(context, {', '.join(arguments)}));")
 
     def _call_host(self, call: HostCall, expr: ExprPrinter) -> None:
-        """The function gets copies in the host's memory."""
+        """The function gets copies in the host's memory, unless it can work in CUDA's."""
         copies = {
             a: replace(a) for a in call.arguments if isinstance(a, Buffer) and self._is_far(a)
         }
         self._near.update(copies.values())
+        given = tuple(copies.get(a, a) if isinstance(a, Buffer) else a for a in call.arguments)
+        if self._image.kind == "cuda" and call.code and (twin := call.code.on_cuda(call.name)):
+            stream = Var("stream")
+            with self._out.braces():
+                for buffer, pointer in copies.items():
+                    address = "(char*){0}.handle + {0}.offset".format(self._name(buffer))
+                    self._out.add(f"{self._declare(pointer)} = (void*)({address});")
+                self._out.add(f"{self._declare(stream)} = (intptr_t)ts_device_stream(context);")
+                super()._call_host(replace(call, name=twin, arguments=(*given, stream)), expr)
+            return
         written = {call.arguments[at] for at in call.written}
         with self._out.braces():
             for buffer, copy in copies.items():
                 self._obtain(copy, f"ts_push(context, {self._bytes(copy)})")
                 self._transfer("ts_download", copy, buffer)
-            given = tuple(copies.get(a, a) if isinstance(a, Buffer) else a for a in call.arguments)
             super()._call_host(replace(call, arguments=given), expr)
             for buffer, copy in reversed(copies.items()):
                 if buffer in written:

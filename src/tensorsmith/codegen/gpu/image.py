@@ -31,6 +31,7 @@ class Symbol:
 class DeviceImage:
     """`codes` are in the order of preference. `symbols` go by the names of the kernels."""
 
+    kind: str
     codes: Sequence[Code]
     symbols: Mapping[str, Symbol]
     checks: Checks
