@@ -36,6 +36,9 @@ CASES = {
     "whisper_encoder": Case("whisper_encoder"),
     "distilgpt2": Case("distilgpt2", {"length": 1, "past": 128}),
     "minilm_int8": Case("minilm_int8", {"length": 128}),
+    "voice_detector": Case("voice_detector"),
+    "text_reader": Case("text_reader", is_cnn=True),
+    "vocoder": Case("vocoder"),
 }
 
 
@@ -117,7 +120,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Iterator[li
                         error = result["error"]
                         peaks.append(peak())
         cells = [
-            f"{statistics.median(times[e]) * 1e3:.1f}" if e in times else ""
+            f"{statistics.median(times[e]) * 1e3:.3g}" if e in times else ""
             for e in options.engines
         ]
         ours = times.pop("tensorsmith")

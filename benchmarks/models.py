@@ -108,6 +108,19 @@ def spectrograms(batch: int = 1) -> Inputs:
     return {"input_features": _normal(batch, 80, 3000)}
 
 
+def frames(batch: int = 1) -> Inputs:
+    hidden, cell = _normal(2, 1, batch, 128)
+    return {"audio": _normal(batch, 640), "hidden": hidden, "cell": cell}
+
+
+def lines(batch: int = 1, length: int = 320) -> Inputs:
+    return {"data": _normal(batch, 3, 48, length)}
+
+
+def mels(batch: int = 1, length: int = 100) -> Inputs:
+    return {"mel": _normal(batch, 80, length)}
+
+
 _CACHE = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
 
 
@@ -189,6 +202,34 @@ MODELS = {
                 {"input_features": {0: "batch"}},
             ),
             spectrograms,
+        ),
+        Model(
+            "voice_detector",
+            "seeded, not trained",
+            Exported(
+                _later("torch_families", "voice_detector"),
+                ["speech", "next_hidden", "next_cell"],
+                {"audio": {0: "batch"}, "hidden": {1: "batch"}, "cell": {1: "batch"}},
+            ),
+            frames,
+        ),
+        Model(
+            "text_reader",
+            "seeded, not trained",
+            Exported(
+                _later("torch_families", "text_reader"),
+                ["characters"],
+                {"data": {0: "batch", 3: "length"}},
+            ),
+            lines,
+        ),
+        Model(
+            "vocoder",
+            "seeded, not trained",
+            Exported(
+                _later("torch_families", "vocoder"), ["audio"], {"mel": {0: "batch", 2: "length"}}
+            ),
+            mels,
         ),
     )
 }

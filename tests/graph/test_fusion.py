@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 from support import assert_close, normal
 
 import tensorsmith as ts
@@ -134,6 +135,28 @@ def test_attention_of_open_length_works_in_bands():
     for length in (0, 1, 5, 24, 29, 240, 263):
         arrays = [normal(2, 2, length, 8, seed=at) for at in range(3)]
         assert_close(module(*arrays), model(*arrays))
+
+
+@pytest.mark.parametrize(
+    ("image", "channels", "side", "stride", "dilation", "pads"),
+    [
+        ((1, 4, 33, 19), 40, 3, 1, 1, 1),
+        ((2, 3, 30, 9), 27, 3, 2, 1, (0, 0, 1, 1)),
+        ((1, 5, 17, 12), 16, 5, 1, 1, 0),
+        ((1, 2, 31, 31), 19, 3, 1, 7, 7),
+        ((2, 3, 1, 20), 24, 3, 1, 1, 1),
+    ],
+)
+def test_an_expansion_runs_inside_its_depthwise_convolution(
+    image, channels, side, stride, dilation, pads
+):
+    def model(x):
+        wide = ops.relu(ops.conv(x, normal(channels, image[1], 1, 1), normal(channels)))
+        filters = normal(channels, 1, side, side)
+        options = {"strides": stride, "dilations": dilation, "pads": pads, "groups": channels}
+        return ops.sigmoid(ops.conv(wide, filters, normal(channels), **options))
+
+    check(model, kernels=1, x=image)
 
 
 def test_equal_layers_share_a_kernel_and_two_slots_of_the_arena():

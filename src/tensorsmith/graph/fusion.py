@@ -3,11 +3,12 @@
 An anchor is a node with a reduction or explicit loops. A kernel is one anchor with its elementwise
 epilogue and the views that they read, or else a chain that works row by row: a softmax or a
 normalisation however the exporter spelled it, and attention, whose scores then stay in the cache.
+So does the image between a convolution and a depthwise one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tensorsmith.graph.graph import Graph, Node, Value
@@ -15,16 +16,20 @@ from tensorsmith.graph.layout import Layouts
 from tensorsmith.graph.patterns import is_batched_product, pattern, reads_in_place, reads_own_row
 from tensorsmith.graph.rewrite import users
 from tensorsmith.graph.views import Views
-from tensorsmith.ir.sizes import same_size
+from tensorsmith.ir.sizes import estimate, product, same_size, static_shape
 from tensorsmith.lang.define import placeholder
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.ops.integer_products import integer_matmul
 from tensorsmith.ops.movement import copy, transpose
-from tensorsmith.ops.packed import packed_matmul
+from tensorsmith.ops.packed import depthwise_conv, packed_conv, packed_matmul
 from tensorsmith.ops.products import matmul
 
 # Bounds the depth of one kernel's expressions. Longer chains gain nothing more from fusion.
 _MOST_NODES = 32
+# The bands of a chain overlap by a row or two in this many, and an image this low is one band.
+_BAND_ROWS = 14
+# The deepest convolution that is chained, and the multiply-adds that overlaps may add to a pixel.
+_CHAINED_DEPTH, _MOST_REPEATED = 256, 8
 
 
 @dataclass(eq=False)
@@ -111,7 +116,37 @@ def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
         homes[node] = hosts
         for group in hosts:
             group.nodes.insert(0, node)
-    return groups[::-1]
+    return _chain_windows(groups[::-1], readers, homes)
+
+
+def _chain_windows(
+    groups: list[Group],
+    readers: Mapping[Value, Sequence[Node | None]],
+    homes: Mapping[Node, Sequence[Group]],
+) -> list[Group]:
+    """Move a cheap convolution into the kernel of the depthwise one that reads it."""
+    kept = []
+    for group in groups:
+        value = group.outputs[0] if len(group.outputs) == 1 else None
+        user, *others = readers.get(value, [None]) if value else [None]
+        if user and not others and _is_chained(group, user):
+            homes[user][0].nodes[:0] = [n for n in group.nodes if n not in homes[user][0].nodes]
+        else:
+            kept.append(group)
+    return kept
+
+
+def _is_chained(group: Group, user: Node) -> bool:
+    if [node.operator for node in (*group.anchors, user)] != [packed_conv, depthwise_conv]:
+        return False
+    (conv,), image = group.anchors, group.outputs[0]
+    groups, _, *kernel, channels, _ = conv.inputs[1].shape
+    sizes, window = static_shape(image.shape[1:]), user.inputs[1].shape[0]
+    if user.inputs[0] is not image or image.ndim != 4 or sizes is None or groups != 1:
+        return False
+    depth = estimate(product([*kernel, channels]))
+    repeated = depth * (estimate(window) - 1) / _BAND_ROWS if sizes[1] > _BAND_ROWS else 0
+    return depth <= _CHAINED_DEPTH and repeated <= _MOST_REPEATED
 
 
 def _can_join(node: Node, consumers: list[Node], hosts: list[Group], views: Views) -> bool:

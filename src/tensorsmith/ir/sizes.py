@@ -82,6 +82,8 @@ def ravel(indices: Sequence[Dim], shape: Sequence[Dim]) -> Expr:
 
 def unravel(position: Dim, shape: Sequence[Dim]) -> tuple[Expr, ...]:
     """The indices of the row-major `position` in `shape`."""
+    if len(shape) > 1 and isinstance(shape[0], int) and shape[0] == 1:
+        return (ZERO, *unravel(position, shape[1:]))
     rest = as_index(position)
     indices: list[Expr] = []
     for size in reversed(shape[1:]):

@@ -114,7 +114,13 @@ class Protector:
 
 
 def _inside(index: Expr, size: Dim, simplify: Simplifier) -> Expr:
-    return simplify(Binary("&", index >= 0, index < size))
+    test = simplify(Binary("&", index >= 0, index < size))
+    if test is TRUE or index.reads_memory:
+        return test
+    # A quotient by an open size can be bounded only once the taps beside it are out of the way.
+    taps = {var for var in index.variables if isinstance(var, Axis) and var.is_reduction}
+    span = span_of(index, taps, simplify) if taps else None
+    return TRUE if span and simplify.proves(all_of(span.first >= 0, span.last < size)) else test
 
 
 def _if_inside(value: Expr, load: Load, at: int, index: Expr, simplify: Simplifier) -> Expr:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from tensorsmith.errors import UnsupportedError
 from tensorsmith.ir.bounds import span_of
 from tensorsmith.ir.build import all_of, as_index, select, zero
-from tensorsmith.ir.expr import Axis, Expr, Load, Reduce, Var
+from tensorsmith.ir.expr import Axis, Checked, Expr, Load, Reduce, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import larger, normal, round_up
-from tensorsmith.ir.traverse import ExprMap, free_variables, rewriter, substitute, substituter
+from tensorsmith.ir.traverse import ExprMap, free_variables, rewriter, substitute, substituter, walk
 from tensorsmith.lang.define import compute_op, new_axis
 from tensorsmith.lang.safety import Protector
 from tensorsmith.lang.tensor import ComputeOp, Tensor
@@ -84,7 +84,8 @@ def padded(op: ComputeOp, axis: Axis, multiple: int) -> ComputeOp:
     sizes = (size for tensor in op.input_tensors for size in tensor.shape)
     given = Simplifier().assuming(*(as_index(size) >= 0 for size in sizes))
     protect = Protector(given.assuming(all_of(*(as_index(a.extent) > 0 for a in axes))))
-    if any(protect(step) is not step for step in steps):
+    checks = (expr for expr in walk(*map(protect, steps)) if isinstance(expr, Checked))
+    if any(moved[axis] in check.variables for check in checks):
         steps = tuple(select(inside, step, zero(step.dtype)) for step in steps)
     body = _siblings(body, steps, first.axes) if isinstance(first, Reduce) else steps
     return compute_op(f"{op.name}.padded", axes, body)

@@ -14,14 +14,17 @@ from tensorsmith.schedules.machine import Machine
 from tensorsmith.schedules.reduction import schedule_reduction
 from tensorsmith.schedules.rows import schedule_rows
 from tensorsmith.schedules.transformed import schedule_transformed
+from tensorsmith.schedules.windows import schedule_chained_window, schedule_window
 from tensorsmith.target import Target, as_target
 
 # From the most specific to the most general. A rule gives the stages that it has scheduled.
 _RULES = (
     schedule_integer_product,
     schedule_transformed,
+    schedule_chained_window,
     schedule_contraction,
     schedule_rows,
+    schedule_window,
     schedule_reduction,
     schedule_elementwise,
 )

@@ -141,7 +141,13 @@ class Dataflow:
             axes = [a for a in (*definition.axis, *definition.reduce_axis) if not is_unit(a)]
             if not load.variables.issuperset(axes) or (definition.reduce_axis and is_padding(op)):
                 return False
+            if is_padding(definition) and self.follows_reduction(stage):
+                return False
         return True
+
+    def follows_reduction(self, stage: Stage) -> bool:
+        sources = (source.op for source in self.schedule.upstream(stage))
+        return any(isinstance(op, ComputeOp) and op.reduce_axis for op in sources)
 
 
 def _costs_nothing(value: Expr) -> bool:

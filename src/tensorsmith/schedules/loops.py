@@ -107,6 +107,18 @@ def split_if_any(
     return [outer], [inner]
 
 
+def host_tiles(store: Stage, total: Stage, tile: list[Axis]) -> None:
+    """Compute `total` for each `tile`, which is the innermost loops of `store`."""
+    work = volume([*total.op.axis, *total.op.reduce_axis]) // 4
+    outer = store.leaves[: len(store.leaves) - len(tile)]
+    if outer := outer if store.hosts else distribute(store, outer, work):
+        total.compute_at(store, outer[-1])
+    for axis in tile[:-1]:
+        store.unroll(axis)
+    for axis in tile[-1:]:
+        store.vectorize(axis)
+
+
 def in_registers(stage: Stage) -> None:
     """The loops of a stage that computes so small a region that it can stay in registers."""
     *small, lanes = stage.storage_order

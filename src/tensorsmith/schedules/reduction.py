@@ -1,4 +1,4 @@
-"""Reductions that are no contractions: pools, depthwise convolutions, and sums over axes.
+"""All other reductions: sums over axes, large pools and their like.
 
 Vectors run along whichever axis is contiguous in memory. If that is an output axis, neighbouring
 results are accumulated side by side. If it is reduced, each lane keeps a partial result.
@@ -6,26 +6,21 @@ results are accumulated side by side. If it is reduced, each lane keeps a partia
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tensorsmith.ir.expr import Axis
-from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.lang.stage import Stage
-from tensorsmith.schedules.dataflow import Dataflow, is_padding, is_rectangular, is_unit
+from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
 from tensorsmith.schedules.elementwise import source_order
 from tensorsmith.schedules.loops import (
     distribute,
     epilogue,
     gather,
-    in_registers,
+    host_tiles,
     split_if_any,
     unroll_reduction,
 )
 from tensorsmith.schedules.machine import Machine, volume
 
 _ACCUMULATORS = 4
-_WINDOW_POSITIONS = 7
-_WIDEST_WINDOW = 7
 
 
 def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
@@ -39,80 +34,16 @@ def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[S
     if not stage.op.axis or not is_rectangular(stage.op):
         distribute(stage, stage.op.axis, volume(stage.op.axis))
         return [stage]
-    if (reach := _window_reach(flow, stage)) is not None:
-        return _schedule_window(flow, stage, machine, reach)
     total, store, parts = epilogue(flow, stage)
     *others, lanes = source_order(flow, total)
     row = gather(store, [parts[axis] for axis in (*others, lanes)])[-1]
     _, tile = split_if_any(store, row, _ACCUMULATORS * machine.lanes(total.op.outputs[0].dtype))
-    _host(store, total, tile)
+    host_tiles(store, total, tile)
     total.reorder_storage(*others, lanes)
     total.reorder(*others, *total.op.reduce_axis, lanes)
     total.vectorize(lanes)
     unroll_reduction(total, machine)
     return [total, store]
-
-
-def _host(store: Stage, total: Stage, tile: list[Axis]) -> None:
-    """Compute `total` for each `tile`, which is the innermost loops of `store`."""
-    work = volume([*total.op.axis, *total.op.reduce_axis]) // 4
-    if outer := distribute(store, store.leaves[: len(store.leaves) - len(tile)], work):
-        total.compute_at(store, outer[-1])
-    for axis in tile[:-1]:
-        store.unroll(axis)
-    for axis in tile[-1:]:
-        store.vectorize(axis)
-
-
-def _window_reach(flow: Dataflow, stage: Stage) -> Callable[[int], int] | None:
-    """If a small window slides along the axis next to the contiguous one, a function that gives
-    how many inputs some neighbouring positions span."""
-    *others, _ = source_order(flow, stage)
-    if not others or not stage.op.reduce_axis:
-        return None
-    tap = stage.op.reduce_axis[-1]
-    if not isinstance(tap.extent, int) or not 1 < tap.extent <= _WIDEST_WINDOW:
-        return None
-    for index in (index for load in flow.op(stage).loads for index in load.indices):
-        terms = Simplifier().polynomial(index).terms
-        if (stride := terms.get((others[-1],))) and (dilation := terms.get((tap,))):
-            extra = (tap.extent - 1) * abs(dilation) + 1
-            return lambda positions: (positions - 1) * abs(stride) + extra
-    return None
-
-
-def _schedule_window(
-    flow: Dataflow, stage: Stage, machine: Machine, reach: Callable[[int], int]
-) -> list[Stage]:
-    """One vector of channels for several neighbouring positions, which share taps and inputs."""
-    sources = {flow.producer(load) for load in flow.op(stage).loads}
-    total, store, parts = epilogue(flow, stage)
-    *others, position, lanes = source_order(flow, total)
-    *_, positions, channels = gather(store, [parts[axis] for axis in (*others, position, lanes)])
-    registers = machine.processor.registers - 1
-    fitting = [n for n in range(1, _WINDOW_POSITIONS + 1) if n == 1 or n + reach(n) <= registers]
-    count = min(fitting, key=lambda n: -(-volume([position]) // n) * (reach(n) + n + 4))
-    groups, neighbours = split_if_any(
-        store, positions, machine.choices.pick("window positions", count, fitting)
-    )
-    vectors, tile = split_if_any(store, channels, machine.lanes(total.op.outputs[0].dtype))
-    store.reorder(*groups, *vectors, *neighbours, *tile)
-    _host(store, total, [*neighbours, *tile])
-    *rows, tap = total.op.reduce_axis
-    total.reorder_storage(*others, position, lanes)
-    total.reorder(*others, *rows, tap, position, lanes)
-    for axis in (tap, position):
-        total.unroll(axis)
-    total.vectorize(lanes)
-    taken = [total, store]
-    for source in filter(None, sources):
-        private = source not in flow.scheduled and flow.sole_reader(source) is total
-        if private and is_padding(flow.op(source)) and total.site and reach(count) <= registers:
-            # The padded copy is of one row of the tile's inputs, and lives in registers.
-            source.compute_at(*((total, rows[-1]) if rows else total.site))
-            in_registers(source)
-            taken.append(source)
-    return taken
 
 
 def contiguous_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> Axis | None:

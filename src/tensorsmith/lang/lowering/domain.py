@@ -107,13 +107,14 @@ class Domain:
                     values[inner] = values[fused] % self.extent(inner)
         return replace(self, values=values), guards
 
-    def remainder(self, simplify: Simplifier) -> tuple[dict[Var, Expr], set[Var]]:
-        """Positions that cover what the loops not yet open will visit, and their running variables.
+    def remainder(self, simplify: Simplifier) -> tuple[dict[Var, Expr], set[Var], list[Expr]]:
+        """Positions that cover what the loops not yet open will visit, their running variables,
+        and the guards under which they do.
 
         An axis with no open loop runs as a whole, which is tighter than running its parts. But
         without a peeled tail, those will ask for the whole of their last tile.
         """
-        domain, running = self, set[Var]()
+        domain, running, guards = self, set[Var](), list[Expr]()
         pending = [*self.stage.op.axis, *self.stage.op.reduce_axis]
         while pending:
             axis = pending.pop(0)
@@ -124,5 +125,6 @@ class Domain:
             else:
                 variable = Var(axis.name, start=ZERO, stop=simplify(domain.extent(axis)))
                 running.add(variable)
-                domain, _ = domain.at(axis, variable)
-        return domain.positions(), running
+                domain, more = domain.at(axis, variable)
+                guards += more
+        return domain.positions(), running, guards

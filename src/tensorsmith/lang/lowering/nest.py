@@ -304,12 +304,15 @@ def _tile(split: Split, size: Expr, domain: Domain, scope: _Scope, inside: _Insi
     unrolled = domain.stage.kinds.get(split.inner) == "unrolled" and not split.inner.is_reduction
     if isinstance(size, Const) or high > _MOST_TILE_SIZES or not unrolled:
         return inside(domain.with_extent(split.inner, size), scope)
+    extent, factor = domain.extent(split.whole), domain.factor(split)
+    # A remainder and its quotient are simplified apart, and the prover may not relate them again.
+    is_tail = size is scope.simplify(extent % factor)
+    left = extent - extent // factor * factor if is_tail else size
     chain: Stmt = NOTHING
     for steps in map(as_index, range(1, int(high) + 1)):
         if (test := scope.simplify(size == steps)) is not FALSE:
-            chain = If(
-                test, inside(domain.with_extent(split.inner, steps), scope.assuming(test)), chain
-            )
+            known = scope.assuming(all_of(test, steps <= left))
+            chain = If(test, inside(domain.with_extent(split.inner, steps), known), chain)
     return chain
 
 

@@ -33,8 +33,7 @@ class Placement:
             elif isinstance(stage.op, ComputeOp):
                 body, checks = protect(stage.op, simplify)
                 self.checks += checks
-                # The ranges of the axes are known here, and lost once loops take their place.
-                op = replace(stage.op, body=tuple(simplify(inline(value)) for value in body))
+                op = replace(stage.op, body=tuple(map(inline, body)))
                 if stage.inlined:
                     inlined.update(dict.fromkeys(op.outputs, op))
                 else:

@@ -36,11 +36,11 @@ class Demand:
 
     def add(self, op: ComputeOp, domain: Domain) -> None:
         """Note what `op` reads in the loops of `domain` that are not open yet."""
-        positions, running = domain.remainder(self._simplify)
-        place = substituter(positions)
+        positions, running, guards = domain.remainder(self._simplify)
+        place, guarded = substituter(positions), self._simplify.assuming(*guards)
         for load in loads(*op.body):
             reads = self._reads.setdefault(load.buffer, [])
-            reads.append((tuple(map(place, load.indices)), running))
+            reads.append((tuple(guarded(place(index)) for index in load.indices), running))
 
     def across(self, threads: Set[Var]) -> Demand:
         """What all the values of `threads`, whose loops are open, read between them."""

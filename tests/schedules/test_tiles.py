@@ -1,0 +1,49 @@
+"""Whatever the sizes, a product's inner loop works on a tile of registers and tests nothing."""
+
+import numpy as np
+import pytest
+
+import tensorsmith as ts
+from tensorsmith import ops
+from tensorsmith.choices import Decisions
+from tensorsmith.driver.compile import blocking_for, optimize
+from tensorsmith.driver.host import host_program
+from tensorsmith.driver.kernels import KernelTable
+from tensorsmith.driver.module import silent
+from tensorsmith.ir.expr import Checked, Const, Select
+from tensorsmith.ir.stmt import Allocate, For, Store
+from tensorsmith.ir.traverse import walk, walk_stmt
+
+TARGET = ts.Target("x86_64-linux-gnu")
+
+
+def kernels(graph):
+    graph = optimize(graph, blocking_for(TARGET, False, Decisions()), silent)
+    return host_program(graph, KernelTable(TARGET), lambda *_: None)[0].kernels
+
+
+@pytest.mark.parametrize(
+    ("image", "filters", "side", "stride", "groups"),
+    [
+        ((1, 366, 3, 80), 366, 1, 1, 1),
+        ((1, 13, "h", "w"), 47, 3, 2, 1),
+        (("batch", 24, "h", "w"), 183, 1, 1, 1),
+        ((1, 16, 33), 54, 1, 1, 2),
+        ((1, 48, 28, 28), 48, 3, 2, 6),
+        ((2, 8, "n"), 27, 3, 2, 1),
+    ],
+)
+def test_convolutions_accumulate_in_registers(image, filters, side, stride, groups):
+    weight = np.ones((filters, image[1] // groups, *[side] * (len(image) - 2)), np.float32)
+    graph = ts.Graph()
+    y = ops.conv(graph.input("x", image), weight, strides=stride, pads=side // 2, groups=groups)
+    graph.output("y", ops.relu(y))
+    (kernel,) = kernels(graph)
+    statements = list(walk_stmt(kernel.body))
+    tiles = {s.buffer for s in statements if isinstance(s, Allocate) and s.buffer.scope == "local"}
+    assert 0 < max(tile.elements for tile in tiles) <= 96
+    for loop in (s for s in statements if isinstance(s, For) and s.kind != "serial"):
+        stores = [s for s in walk_stmt(loop.body) if isinstance(s, Store)]
+        if all(store.buffer in tiles for store in stores):
+            assert isinstance(loop.extent, Const)
+            assert not [e for s in stores for e in walk(s.value) if isinstance(e, Checked | Select)]
