@@ -306,8 +306,7 @@ def _tile(split: Split, size: Expr, domain: Domain, scope: _Scope, inside: _Insi
         return inside(domain.with_extent(split.inner, size), scope)
     extent, factor = domain.extent(split.whole), domain.factor(split)
     # A remainder and its quotient are simplified apart, and the prover may not relate them again.
-    is_tail = size is scope.simplify(extent % factor)
-    left = extent - extent // factor * factor if is_tail else size
+    left = extent - domain.values.get(split.outer, extent // factor) * factor
     chain: Stmt = NOTHING
     for steps in map(as_index, range(1, int(high) + 1)):
         if (test := scope.simplify(size == steps)) is not FALSE:
