@@ -14,10 +14,10 @@ from tensorsmith.ir.dtype import as_dtype
 from tensorsmith.ir.intrinsics import INTRINSICS
 
 pytestmark = pytest.mark.slow
-each_dialect = on("oclgrind", "cuda-forward", "metal-forward", *HARDWARE)
+each_dialect = on("opencl", "cuda-forward", "metal-forward", *HARDWARE)
 
 # Metal binds no more than 31 buffers.
-OUTPUTS_A_KERNEL = 24
+OUTPUTS_A_KERNEL = 27
 
 
 def evaluate(tables, backend):
@@ -37,7 +37,8 @@ def evaluate(tables, backend):
             cases.append((name, part, inputs, outputs[0].op.body))
     module = ts.build(lowered, target=backend.target)
     for function, (name, part, inputs, body) in zip(lowered, cases, strict=True):
-        results = module[function.name](*inputs.values())
+        results = [np.empty(len(inputs["a"]), expr.dtype.numpy) for expr in body]
+        module[function.name](*inputs.values(), *results)
         for label, actual, expr in zip(part, results, body, strict=True):
             yield f"{label} of {name}", name, actual, cpu.meaning(expr, inputs)
 
@@ -58,7 +59,7 @@ def test_operators_and_casts_are_exact(gpu_backend):
         cpu.assert_identical(actual, expected, label)
 
 
-@on("opencl", "cuda-forward", "metal-forward", *HARDWARE)
+@each_dialect
 def test_functions_are_close(gpu_backend):
     functions = {
         f: lambda *x, f=f: build.call(f, *x[: 2 if f in ("pow", "atan2") else 1])

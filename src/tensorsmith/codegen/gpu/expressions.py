@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from tensorsmith.codegen.c_expr import ADDITIVE, MULTIPLICATIVE, UNARY, ExprPrinter, Lines
 from tensorsmith.codegen.c_support import Support
-from tensorsmith.ir.dtype import INDEX, INT32, DType
+from tensorsmith.ir.dtype import INDEX, INT32, DType, as_dtype
 from tensorsmith.ir.expr import Binary, Checked, Const, Expr, Var
 from tensorsmith.ir.names import Names
 from tensorsmith.ir.simplify import Simplifier
@@ -63,15 +63,21 @@ class DeviceExprPrinter(ExprPrinter):
         if expr.dtype is not INDEX or op in ("&", "|", "^", "<<", ">>"):
             return super()._binary(expr)
         dtype = INT32 if self._is_narrow(expr, left, right) else INDEX
-        lowest = (self._simplify.interval(side)[0] for side in (left, right - 1))
-        if op in ("//", "mod") and min(lowest) >= 0:
-            # Unsigned division by a constant is the cheaper one.
-            signed, symbol = self._support.type(dtype), "/" if op == "//" else "%"
-            a, b = (f"(u{signed}){self(side, UNARY)}" for side in (left, right))
-            return f"({signed})({a} {symbol} {right if isinstance(right, Const) else b})", UNARY
+        if op in ("//", "mod") and min(self._simplify.interval(x)[0] for x in (left, right)) >= 0:
+            return self._unsigned_division(expr, dtype), UNARY
         if op not in ("+", "-", "*"):
             return self._apply(self._support.binary(op, dtype), [left, right])
         level = MULTIPLICATIVE if op == "*" else ADDITIVE
         widens = dtype is INDEX and self._is_narrow(left, right)
         first = f"(int64_t){self(left, UNARY)}" if widens else self(left, level)
         return f"{first} {op} {self(right, level + 1)}", level
+
+    def _unsigned_division(self, expr: Binary, dtype: DType) -> str:
+        """This is cheaper than a signed one, and rounds down as well."""
+        unsigned, op = as_dtype(f"uint{dtype.bits}"), "/" if expr.op == "//" else "%"
+        if isinstance(expr.right, Const) and expr.right.value:
+            dividend = f"({self._support.type(unsigned)}){self(expr.left, UNARY)}"
+            text = f"({dividend} {op} {self(expr.right)})"
+        else:
+            text = self._apply(self._support.binary(op, unsigned), expr.children)[0]
+        return f"({self._support.type(dtype)}){text}"

@@ -15,6 +15,8 @@ from tensorsmith.ir.dtype import FLOAT16, FLOAT32, DType, as_dtype
 from tensorsmith.ir.expr import Call, Expr, Var
 from tensorsmith.ir.intrinsics import REINTERPRET
 
+# A CPU approximates these to make vectors of them. A GPU has its own, with help from hardware.
+_BUILT_IN = ("exp", "exp_below_zero", "log", "tanh", "erf", "sin", "cos")
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 
 
@@ -53,7 +55,7 @@ class DeviceSupport(Support):
             return super().expand(expr)
         if expr.function in self.dialect.lacks:
             return (APPROXIMATIONS | _STAND_INS)[expr.function](Var("a", FLOAT32))
-        return None if expr.function in APPROXIMATIONS else super().expand(expr)
+        return None if expr.function in _BUILT_IN else super().expand(expr)
 
     def _half_conversion(self, source: DType, dtype: DType) -> Shortcut | None:
         condition, widen, narrow = self.dialect.halves

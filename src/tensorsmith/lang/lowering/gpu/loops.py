@@ -8,6 +8,7 @@ from tensorsmith.errors import ScheduleError
 from tensorsmith.ir.bounds import span_of
 from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import ONE, ZERO, Axis, Const, Expr, Var
+from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.stmt import NOTHING, For, Stmt, block
 from tensorsmith.lang.lowering.gpu.position import Inside, Position
 from tensorsmith.lang.lowering.gpu.sharing import thread_loops
@@ -35,8 +36,9 @@ def open_loop(axis: Axis, here: Position, inside: Inside, *, waits: bool) -> Stm
 
 
 def new_lane(axis: Axis, here: Position) -> Var:
-    """The variable for a loop that is bound to a threadIdx. It has a constant range."""
-    width = largest(here.domain.extent(axis), here.simplify)
+    """The variable for a loop that is bound to a threadIdx. Its range is constant, and takes no
+    facts into account, so a reduction resets and updates an element in the same thread."""
+    width = largest(here.domain.extent(axis), Simplifier())
     if width is None:
         parts = (s.count for s in here.domain.splits if s.outer is axis and s.by_parts)
         width = next(parts, _ROUND[here.stage.threads[axis].tag])
