@@ -30,8 +30,14 @@ def command(
             readable=False,
         ),
     ] = None,
-    target: Annotated[str, typer.Option(help="cpu (this machine), or a triple.")] = "cpu",
+    target: Annotated[
+        str, typer.Option(help="cpu (this machine), a triple, cuda, opencl or metal.")
+    ] = "cpu",
     cpu: Annotated[str | None, typer.Option(help="The processor, such as x86-64-v2.")] = None,
+    host: Annotated[str | None, typer.Option(help="The triple that drives a GPU.")] = None,
+    arch: Annotated[
+        list[str] | None, typer.Option(help="A CUDA architecture, such as sm_86. Repeatable.")
+    ] = None,
     shape: Shapes = None,
     constant: Constants = None,
     params: Annotated[
@@ -63,7 +69,7 @@ def command(
             raise ArgumentError(f"the output {path} would replace the model")
         require_writable(path)
     with showing_progress(quiet=quiet) as progress:
-        machine, report = ts.Target(target, cpu=cpu), None
+        machine, report = ts.Target(target, cpu=cpu, host=host, arch=arch or None), None
         progress("reading", 0, 1)
         plugins = read_plugins(plugin, model)
         source = import_model(model, parse_shapes(shape), read_constants(constant), plugins=plugins)
