@@ -9,6 +9,7 @@ from tensorsmith.errors import ScheduleError
 from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import ZERO, Axis, Expr, Var
 from tensorsmith.ir.simplify import Simplifier
+from tensorsmith.ir.sizes import normal, unravel
 from tensorsmith.ir.traverse import substitute
 from tensorsmith.lang.relations import Fuse, Split
 from tensorsmith.lang.stage import Stage
@@ -103,8 +104,8 @@ class Domain:
                         if inner not in self.extents:
                             guards.append(values[whole] < self.extent(whole))
                 case Fuse(outer, inner, fused) if fused in values and outer not in values:
-                    values[outer] = values[fused] // self.extent(inner)
-                    values[inner] = values[fused] % self.extent(inner)
+                    sizes = normal(self.extent(outer)), self.extent(inner)
+                    values[outer], values[inner] = unravel(values[fused], sizes)
         return replace(self, values=values), guards
 
     def remainder(self, simplify: Simplifier) -> tuple[dict[Var, Expr], set[Var], list[Expr]]:
