@@ -5,7 +5,6 @@ This cuts them into blocks for the caches and tasks for the threads, around a re
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, replace
 
 from tensorsmith.ir.expr import Axis
@@ -14,7 +13,7 @@ from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.dataflow import Dataflow, is_unit
 from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any
-from tensorsmith.schedules.machine import Machine, volume
+from tensorsmith.schedules.machine import MANY_CORES, Machine, volume
 from tensorsmith.schedules.register_tile import (
     Contraction,
     accumulate_in_registers,
@@ -25,6 +24,8 @@ from tensorsmith.schedules.register_tile import (
 
 # With this many rows to a block, fetching or packing the right operand is a small part of its work.
 _MANY_ROWS = 256
+# With fewer than this, the next panel has no time to arrive.
+_FEW_ROWS = 48
 _BAND_TILES = 4
 _ROW_VECTORS = 8
 _PACKING_TASKS = 16
@@ -57,7 +58,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     chain = _feeding_rows(flow, total, product)
     if chain or store.site:
         band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
-        blocks = _Blocks(None, band and _MANY_ROWS // (height * band) * band, band=band)
+        blocks = _Blocks(None, band=band)
     else:
         depth = volume(total.op.reduce_axis)
         blocks = _Blocks.choose(product, machine, depth, (height, width), repack=repack)
@@ -76,10 +77,12 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     total.compute_at(store, loops.tile)
     accumulate_in_registers(total, product, machine)
     for producer in chain:
-        producer.compute_at(store, *loops.band)
-    site = _task_of(store) if store.site else next(((store, loop) for loop in loops.task), None)
-    if packed and site:
-        packed.compute_at(*site)
+        producer.compute_at(store, *loops.task)
+    if packed and (chain or store.site):
+        # All the bands share one packing.
+        distribute(packed, packed.leaves[:-2], volume(packed.op.axis))
+    elif packed:
+        packed.compute_at(store, *loops.task)
     elif blocks.streams and isinstance(product.right.buffer, Tensor):
         store.prefetch(product.right.buffer, loops.task[0], 1)
     return [stage, total, store]
@@ -93,10 +96,9 @@ def _padded(total: Stage, product: Contraction, multiple: int) -> tuple[Stage, C
 
 @dataclass(frozen=True, eq=False)
 class _Loops:
-    """The loops over tasks and over bands, where there are any, and over register tiles."""
+    """The loops over tasks, if there is one, and over register tiles."""
 
     task: list[Axis]
-    band: list[Axis]
     tile: Axis
 
 
@@ -123,11 +125,15 @@ def _tile(
     row_tiles, tile_rows = split_if_any(store, next(iter(rows_left), None), shape[0])
     panels, tile_columns = split_if_any(store, columns, shape[1], peel=peel)
     column_blocks, panels = _blocked(store, panels, blocks.panels)
-    outer = [*batch, *column_blocks, *row_blocks]
+    outer = [*batch, *column_blocks, *row_blocks, *bands]
     if blocks.streams:
-        outer = [*batch, *row_blocks, *column_blocks]
+        shares: list[Axis] = []
+        if blocks.shares > 1:
+            share, tiles = store.split(row_tiles[0], nparts=blocks.shares, peel=False)
+            shares, row_tiles = [share], [tiles]
+        outer = [*batch, *row_blocks, *column_blocks, *shares]
     # A band has few rows, so there it is the panel that stays in the first-level cache.
-    inner = [*bands, *panels, *row_tiles] if bands or store.site else [*row_tiles, *panels]
+    inner = [*panels, *row_tiles] if bands or store.site else [*row_tiles, *panels]
     if blocks.side_by_side and not blocks.streams:
         outer, inner = [*column_blocks, *row_blocks], [*row_tiles, *batch, *panels]
     store.reorder(*outer, *inner, *tile_rows, *tile_columns)
@@ -137,7 +143,7 @@ def _tile(
     for row in tile_rows:
         store.unroll(row)
     store.vectorize(*tile_columns)
-    return _Loops(outer[-1:], bands, [*outer, *inner][-1])
+    return _Loops(outer[-1:], [*outer, *inner][-1])
 
 
 def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[Stage]:
@@ -159,13 +165,6 @@ def _side_by_side(flow: Dataflow, product: Contraction, machine: Machine) -> boo
     return all(flow.stride(product.left, axis) < row for axis in batch)
 
 
-def _task_of(stage: Stage) -> tuple[Stage, Axis] | None:
-    """The loop around the band in which `stage` is computed: all its bands share one packing."""
-    host, band = stage.site or (stage, None)
-    outside = list(itertools.takewhile(lambda axis: axis is not band, host.leaves))
-    return (host, outside[-1]) if stage.site and outside else None
-
-
 @dataclass(frozen=True)
 class _Blocks:
     """How many panels and row tiles make a block, where None is all of them.
@@ -178,6 +177,7 @@ class _Blocks:
     row_tiles: int | None = None
     streams: bool = False
     band: int | None = None  # row tiles whose left operand is made just before they use it
+    shares: int = 1  # the tasks among which the rows of one streaming panel are shared
     side_by_side: bool = False  # whether a row tile goes through the whole batch at once
 
     @staticmethod
@@ -196,7 +196,10 @@ class _Blocks:
             streams = bool(pick("stream", streams, (0, 1)))
             count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
             tiles = _MANY_ROWS // height if streams and is_open else None
-            return _Blocks(count if count < panels or streams else None, tiles, streams)
+            shares = min(-(-MANY_CORES * count // max(panels, 1)), product.rows // _FEW_ROWS)
+            return _Blocks(
+                count if count < panels or streams else None, tiles, streams, None, shares
+            )
         # Each block of rows packs for itself, so columns are the cheaper source of tasks.
         wanted = -(-_PACKING_TASKS // max(volume(product.batch), 1))
         per_block = min(fitting, max(-(-panels // wanted), _FEWEST_PACKED_PANELS))

@@ -13,8 +13,9 @@ from tensorsmith.ir.sizes import estimate
 from tensorsmith.target import Processor
 
 CACHE_LINE = 64
-# Loops are fused until they have this many iterations: several for each of 32 cores.
-ENOUGH_TASKS = 128
+MANY_CORES = 32
+# Loops are fused until they have this many iterations.
+ENOUGH_TASKS = 4 * MANY_CORES
 # With fewer element operations than this, waking other threads costs more than it saves.
 PARALLEL_WORK = 1 << 14
 # Two multiply-add units with a latency of four cycles need this many independent sums.
