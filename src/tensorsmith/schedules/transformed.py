@@ -13,12 +13,13 @@ from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.dataflow import Dataflow, digits
 from tensorsmith.schedules.loops import distribute, gather, in_registers
-from tensorsmith.schedules.machine import CACHE_LINE, Machine, volume
+from tensorsmith.schedules.machine import CACHE_LINE, MANY_CORES, Machine, volume
 from tensorsmith.schedules.register_tile import Contraction, accumulate_in_registers
 
 _LARGEST_BATCH = 64
 # Tiles to a task: few where each task reads cached weights, many where they come from memory.
-_FEW_TILES, _MANY_TILES = 12, 66
+_CACHED_TILES, _STREAMED_TILES = (6, 12), (18, 66)
+_TILE_ROWS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,8 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     right_elements = volume([*product.batch, *stage.op.reduce_axis, product.column])
     cached = right_elements * dtype.size <= 2 * machine.processor.l2_bytes
     cached = bool(machine.choices.pick("transform in the task", cached, (0, 1)))
-    count = _FEW_TILES if cached else _MANY_TILES
+    width = machine.panel_bytes // dtype.size
+    count = _tiles_to_a_task(product, width, cached=cached)
     count = machine.choices.pick("tiles to a task", count, (6, 12, 18, 24, 36, 66))
     work = product.rows * right_elements // machine.lanes(dtype)
 
@@ -81,7 +83,7 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     # Only the innermost split of an open size has a tail, so all blocks now share their code.
     tile, _ = store.split(tile, 1)
     within = [axis for axis in store.leaves if axis not in {chain.column, blocks, tile}]
-    panels, columns = store.split(chain.column, machine.panel_bytes // dtype.size)
+    panels, columns = store.split(chain.column, width)
     vectors, lane = store.split(columns, machine.lanes(dtype))
     store.reorder(blocks, panels, tile, vectors, *within, lane)
     for axis in within:
@@ -99,6 +101,14 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     stage.compute_at(store, panels)
     total = _schedule_products(flow, chain, machine, min(count, product.rows))
     return [chain.half_spread, chain.spread, stage, total, chain.half_gathered, store]
+
+
+def _tiles_to_a_task(product: Contraction, width: int, *, cached: bool) -> int:
+    """As many as leave a task for each core of a large machine, within what is efficient."""
+    panels = 1 if cached else -(-volume([product.column]) // width)
+    fewest, most = _CACHED_TILES if cached else _STREAMED_TILES
+    share = product.rows * panels // MANY_CORES // _TILE_ROWS * _TILE_ROWS
+    return min(max(share, fewest), most)
 
 
 def _tile_loop(chain: _Chain) -> Axis:
