@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import assert_close
 
+import tensorsmith as ts
+
 torch = pytest.importorskip("torch")
 integration = pytest.importorskip("tensorsmith.integrations.torch")
 nn, F = torch.nn, torch.nn.functional
@@ -108,6 +110,21 @@ def test_changed_weights_are_noticed(builds, change):
         assert_close(found, x.numpy() @ weight.T + bias)
         change(layer)
     assert len(builds()) == 3  # The third takes the restless weights as inputs.
+
+
+@pytest.mark.slow
+def test_only_memory_that_others_can_write_is_compared():
+    from tensorsmith.integrations.torch.weights import stamp
+
+    layer, weight = nn.Linear(3, 2), torch.ones(3)
+    _library = ts.compile(layer, example_inputs=(weight,))
+    assert stamp(layer.weight) == stamp(layer.weight)
+    array = weight.detach().numpy()
+    assert stamp(weight) != stamp(weight)
+    del array
+    assert stamp(weight) == stamp(weight)
+    for foreign in (torch.from_numpy(np.ones(3)), torch.ones(3).share_memory_()):
+        assert stamp(foreign) != stamp(foreign)
 
 
 @pytest.mark.slow

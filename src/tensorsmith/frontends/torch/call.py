@@ -18,6 +18,7 @@ from tensorsmith.ir.build import as_expr
 from tensorsmith.ir.dtype import FLOAT64, DType, as_dtype
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ops import pointwise
+from tensorsmith.runtime.dlpack import import_array
 
 # A symbolic int, bool or float of PyTorch's is an expression.
 Scalar: TypeAlias = "bool | int | float | Expr"
@@ -43,12 +44,9 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     """The contents of `tensor`, shared if it is dense and in main memory."""
     if tensor.is_meta:
         raise UnsupportedError("it is on the meta device, so it has no values")
-    dtype = element_type(tensor.dtype).numpy
-    dense = tensor.detach().to_dense().cpu().resolve_neg().contiguous()
-    # NumPy has no bfloat16 of its own.
-    return np.asarray((dense.view(torch.int16) if dtype.itemsize == 2 else dense).numpy()).view(
-        dtype
-    )
+    element_type(tensor.dtype)
+    # `.numpy()` would leave the user's tensor unresizable for good.
+    return import_array(tensor.detach().to_dense().cpu().resolve_neg().contiguous())
 
 
 @dataclass(frozen=True)

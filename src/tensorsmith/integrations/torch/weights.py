@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+_OWN_REFERENCES = 2  # the weight, and the storage's Python object
 _marking = threading.Lock()
 # For each storage, an object that stands for its contents since it was last marked.
 _eras: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
@@ -21,8 +22,8 @@ _eras: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKey
 def stamp(weight: torch.Tensor) -> Any:
     """Equal stamps mean equal contents. Memory that others can write to never has two alike."""
     storage = weight.untyped_storage()
-    # PyTorch fixes the size of what it shares with NumPy or with a file.
-    if not storage.resizable():
+    # PyTorch fixes the size of what it has lent to NumPy, and an array that lives owns it too.
+    if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWN_REFERENCES:
         return object()
     with _marking:
         if not torch._C._is_cow_tensor(weight) or storage not in _eras:  # type: ignore[attr-defined]
