@@ -264,3 +264,14 @@ def test_what_is_missing(module, tmp_path):
 def test_bad_calls(module, mode, name, options, inputs, message):
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
         mode(module.func(name, **options))(*inputs)
+
+
+def test_errors_keep_their_type_through_autograph_and_keras(module):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="input 'a' has shape"):
+        tf.function(lambda x: module["addone"](x[None]))(A)
+    with pytest.raises(tf.errors.NotFoundError, match="no function 'absent'"):
+        tf.function(lambda x: module["absent"](x))(A)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="input 'a' has shape"):
+        tf_op.Layer(module["addone"])(keras.Input((2,)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="takes 2 inputs"):
+        tf_op.Layer(module["add"])(A)

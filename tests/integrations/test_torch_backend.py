@@ -45,6 +45,7 @@ def convolutional():
     return model.eval()
 
 
+@pytest.mark.slow
 def test_a_model_is_one_library(builds):
     model = convolutional()
     run = compiled(model)
@@ -53,6 +54,7 @@ def test_a_model_is_one_library(builds):
     assert [text.endswith("with 6 weights") for text in builds()] == [True]
 
 
+@pytest.mark.slow
 def test_what_cannot_be_compiled_stays_and_is_reported(builds):
     weight = nn.Parameter(torch.randn(3, 3))
 
@@ -255,5 +257,21 @@ def test_options(builds):
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     assert_like_eager(compiled(layer, options={"freeze": False, "threads": 1}), layer, x)
     assert builds()[0].endswith("with 0 weights")
-    with pytest.raises(RuntimeError, match="no option 'fast'; the options are threads"):
-        compiled(layer, options={"fast": True})(x)
+    for options, message in [
+        ({"fast": True}, "no option 'fast'; the options are threads"),
+        ({"threads": 0}, "threads must be a positive integer"),
+        ({"tuning": "absent.json"}, r"cannot read absent\.json"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            compiled(layer, options=options)(x)
+
+
+@pytest.mark.slow
+def test_a_number_that_changes_becomes_an_input(builds):
+    def model(x, gain):
+        return x * gain + 1
+
+    run = compiled(model)
+    for gain in (2.0, 3.0, -1.5):
+        assert_like_eager(run, model, torch.randn(3), gain)
+    assert len(builds()) == 2

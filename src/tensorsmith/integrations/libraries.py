@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from tensorsmith.codegen.cache import content_key, scratch_folder
@@ -43,25 +42,30 @@ def with_threads(module: Module, threads: int) -> Module:
     return Module(os.fdopen(os.dup(module._image.file.fileno()), "rb"), "the library", threads)
 
 
-def also(error: Error, theirs: type[Exception], *arguments: Any) -> Error:
-    """`error` as an exception that a handler of `theirs` catches too. `arguments` set that up."""
+def also(error: Error, theirs: type[Exception], *before: Any) -> Error:
+    """`error` as an exception of type `theirs` too, which takes `before` and then the message."""
     if isinstance(error, theirs):
         return error
-    kind = _both(type(error), theirs)
-    result = kind.__new__(kind)
-    result.args = error.args
-    if arguments:
-        theirs.__init__(result, *arguments)
+    result: Error = _both(type(error), theirs, before)(str(error))  # type: ignore[arg-type]
     vars(result).update(vars(error))
     return result
 
 
 @cache
-def _both(ours: Any, theirs: Any) -> type[Error]:
-    """No module holds such a class, so its instances are pickled as plain ones of ours."""
+def _both(ours: Any, theirs: Any, before: tuple[Any, ...]) -> type:
+    def initialise(error: Error, *arguments: Any) -> None:
+        """Keras makes an error anew to add to its message, with or without the other arguments."""
+        theirs.__init__(error, *(arguments if arguments[1:] else before + arguments))
 
-    def reduce(error: Error) -> tuple[Callable[..., Error], tuple[str], dict[str, Any]]:
-        return ours, (error.cause,), {"hint": error.hint, "origin": error.origin}
-
-    members = {"__module__": ours.__module__, "__reduce__": reduce}
+    members = {
+        "__init__": initialise,
+        "__str__": theirs.__str__,
+        "__module__": ours.__module__,
+        # No module holds this class, so a pickle gets ours.
+        "__reduce__": lambda error: (ours, (str(error),)),
+        "ag_pass_through": True,  # AutoGraph would turn it into an error of its own.
+        "cause": cached_property(str),
+        "hint": None,
+        "origin": None,
+    }
     return type(ours.__name__, (ours, theirs), members)

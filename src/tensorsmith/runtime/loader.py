@@ -32,6 +32,11 @@ class Mapping:
         weakref.finalize(self, _ctypes.dlclose, shared._handle).atexit = False
 
 
+def require_threads(threads: object) -> None:
+    if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
+        raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
+
+
 class Instance:
     """Threads and working memory in a loaded library. `devices` is None unless it is for a GPU."""
 
@@ -43,8 +48,7 @@ class Instance:
         threads: int | None,
         host: Host | None = None,
     ) -> None:
-        if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
-            raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
+        require_threads(threads)
         triple = description["target"]["triple"]
         if triple != (machine := this_machine()):
             raise LibraryError(f"{label} was compiled for {triple}, and this machine is {machine}")

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from tensorsmith.errors import (
-    ArgumentError,
     ArgumentTypeError,
     Error,
     MissingFileError,
@@ -28,6 +27,7 @@ from tensorsmith.runtime import abi
 from tensorsmith.runtime import module as runtime
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.description import Parameter
+from tensorsmith.runtime.loader import require_threads
 
 
 def as_op_error(error: Error) -> Error:
@@ -37,7 +37,7 @@ def as_op_error(error: Error) -> Error:
         kind = tf.errors.NotFoundError
     elif isinstance(error, TypeError | ValueError):
         kind = tf.errors.InvalidArgumentError
-    return libraries.also(error, kind, None, None, str(error))
+    return libraries.also(error, kind, None, None)
 
 
 @contextmanager
@@ -56,8 +56,7 @@ class Module:
 
     def __init__(self, path: StrPath | runtime.Module, *, threads: int | None = None) -> None:
         with _reporting():
-            if threads is not None and (type(threads) is not int or not 0 < threads < 2**31):
-                raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
+            require_threads(threads)
             self._library = libraries.as_module(path)
             description = self._library._image.description
             if description["source"].get("layout") and description["weight_bytes"]:

@@ -14,8 +14,9 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from tensorsmith.errors import Error, UnsupportedError
+from tensorsmith.errors import UnsupportedError
 from tensorsmith.frontends.torch.interpreter import label, operator_name, refuse_unsupported
+from tensorsmith.integrations.torch.fallback import reason
 from tensorsmith.integrations.torch.pieces import Options, Piece
 from tensorsmith.integrations.torch.translation import (
     Translation,
@@ -53,9 +54,9 @@ class Partition:
         for node in self._calls:
             try:
                 self._try(node, trial)
-            except Error as error:
+            except Exception as error:
                 if _tensors(node) and node.target is not operator.getitem:
-                    self.refused[node] = error.cause
+                    self.refused[node] = reason(error)
 
     def _try(self, node: Node, trial: Translation) -> None:
         if isinstance(traced := example(node), torch.SymInt):
@@ -76,7 +77,7 @@ class Partition:
                 refuse_unsupported(branch)
         try:
             trial.add(node)
-        except Error:
+        except Exception:
             if node.target is operator.getitem:
                 self._give_up(node.all_input_nodes[0], trial)
             raise
@@ -94,11 +95,11 @@ class Partition:
     def summary(self) -> str:
         """The calls that stay in PyTorch, with the reasons."""
         groups: dict[tuple[str, str], list[Node]] = {}
-        for node, reason in self.refused.items():
-            groups.setdefault((operator_name(node), reason), []).append(node)
+        for node, why in self.refused.items():
+            groups.setdefault((operator_name(node), why), []).append(node)
         lines = [
-            f"  {name} (at {label(first)!r}{f' and {len(others)} more' * bool(others)}): {reason}"
-            for (name, reason), (first, *others) in groups.items()
+            f"  {name} (at {label(first)!r}{f' and {len(others)} more' * bool(others)}): {why}"
+            for (name, why), (first, *others) in groups.items()
         ]
         total = len(self.refused) + sum(
             node.target is not operator.getitem and bool(_tensors(node))

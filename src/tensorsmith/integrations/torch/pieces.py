@@ -12,13 +12,15 @@ from typing import Any
 import torch
 
 from tensorsmith.driver.compile import compile as compile_model
-from tensorsmith.errors import Error
+from tensorsmith.driver.tuning_log import read_tuning
 from tensorsmith.files import StrPath
 from tensorsmith.integrations import libraries
 from tensorsmith.integrations.torch.calls import Caller
-from tensorsmith.integrations.torch.fallback import report
+from tensorsmith.integrations.torch.fallback import reason, report
 from tensorsmith.integrations.torch.translation import Translation, example, inverse, storage_order
 from tensorsmith.integrations.torch.weights import Snapshot
+from tensorsmith.runtime.loader import require_threads
+from tensorsmith.target import Target
 
 _log = logging.getLogger("tensorsmith")
 # A weight that changes this often is being trained, or is state. It then becomes an input.
@@ -34,6 +36,11 @@ class Options:
     winograd: bool = True
     tuning: StrPath | None = None
     freeze: bool = True
+
+    def __post_init__(self) -> None:
+        """Later, a faulty option would look like a part that cannot be compiled."""
+        require_threads(self.threads)
+        read_tuning(self.tuning, Target())
 
 
 @dataclass(frozen=True)
@@ -88,8 +95,8 @@ class Piece:
         snapshots = {at: Snapshot(arguments[at]) for at in self._weights}
         try:
             variant = _Variant(snapshots, self._compile(snapshots))
-        except Error as error:
-            report(f"a part that failed to compile: {error}")
+        except Exception as error:
+            report(f"a part that failed to compile: {reason(error)}")
             variant = _Variant({}, self._module)
         self._variants.append(variant)
         return variant

@@ -32,7 +32,7 @@ def stamp(weight: torch.Tensor) -> Any:
                 torch._lazy_clone(weight)
             except RuntimeError:  # It is not from PyTorch's own allocator.
                 return object()
-        return _eras[storage], weight.storage_offset()
+        return _eras[storage], weight.storage_offset(), weight.stride()
 
 
 class Snapshot:

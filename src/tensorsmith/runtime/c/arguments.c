@@ -107,7 +107,8 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
   if (inputs_only && function->needs_outputs) {
     return ts_raise(
         &context->error, "TypeError",
-        "the inputs of %s do not determine the sizes of its outputs; pass the outputs too",
+        "the inputs of %s do not determine the sizes of its outputs; pass the outputs too, "
+        "or give a framework's operator its output_shape",
         function->name);
   }
   int32_t wanted = 0, optional = 0;

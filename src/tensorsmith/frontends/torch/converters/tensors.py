@@ -7,8 +7,10 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import torch
+
 from tensorsmith.errors import UnsupportedError
-from tensorsmith.frontends.torch.call import Call, Operand, Scalar, converts
+from tensorsmith.frontends.torch.call import CONVERTERS, Call, Operand, Scalar, converts
 from tensorsmith.graph.graph import Value
 from tensorsmith.ir.build import any_of
 from tensorsmith.ir.dtype import FLOAT64, INT64
@@ -25,6 +27,9 @@ from tensorsmith.ops.validate import normal_axes, normal_axis
 @converts("alias", "clone", "detach", "lift_fresh_copy", "_to_copy")
 def _same_values(call: Call, x: Value, **_: Any) -> Value:
     return call.tensor(x)
+
+
+CONVERTERS[torch.ops.prims.convert_element_type.default] = lambda call, x, _: call.tensor(x)
 
 
 @converts("copy")
