@@ -1,5 +1,7 @@
+import socket
+
 import pytest
-from rpc.farm import Farm
+from rpc.farm import HOST, Farm
 from rpc.samples import kernels, selection
 
 import tensorsmith as ts
@@ -13,6 +15,14 @@ def libraries(tmp_path_factory):
     model.export_library(folder / "model.so")
     model.export_library(folder / "apart.so", params=folder / "apart.params")
     return folder
+
+
+@pytest.fixture
+def deaf_port():
+    """A port that is ours, and refuses connections."""
+    with socket.socket() as holder:
+        holder.bind((HOST, 0))
+        yield holder.getsockname()[1]
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import socket
 import struct
 import time
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 from rpc.farm import HOST, channel_with, wait_until
@@ -53,8 +54,9 @@ def all_that_comes(connection):
 
 
 def test_only_loopback_is_open_unless_networks_are_named():
-    with pytest.raises(ts.Error, match="--allow NETWORK"):
+    with mock.patch("socket.create_server") as bind, pytest.raises(ts.Error, match="--allow NET"):
         Door("0.0.0.0", 0)
+    bind.assert_not_called()
     with pytest.raises(ts.Error, match="cannot read --allow"):
         Door(HOST, 0, ["everyone"])
     door = Door(HOST, 0, ["10.1.0.0/16, 127.0.0.1"])

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 import pytest
-from rpc.farm import HOST, free_devices, free_port, wait_until
+from rpc.farm import HOST, free_devices, wait_until
 from rpc.samples import WEIGHT, X, tensorsmith, write_model
 from support import assert_close, normal
 
@@ -51,12 +51,12 @@ def test_a_farm_made_with_the_commands(farm, libraries, tmp_path):
 
 
 @pytest.mark.slow
-def test_bad_options_are_named(libraries):
-    nowhere = f"{HOST}:{free_port()}"
+def test_bad_options_are_named(libraries, deaf_port):
+    nowhere = f"{HOST}:{deaf_port}"
     for arguments, message in [
-        (["rpc", "server", "--host", "0.0.0.0"], "--allow NETWORK"),
-        (["rpc", "server", "--tracker", nowhere], "give --key"),
-        (["rpc", "server", "--key", "k", "--proxy", nowhere, "--port", 1], "opens no port"),
+        (["rpc", "server", "--port", 0, "--allow", "everyone"], "cannot read --allow"),
+        (["rpc", "server", "--port", 0, "--tracker", nowhere], "give --key"),
+        (["rpc", "server", "--key", "k", "--proxy", nowhere, "--port", 0], "opens no port"),
         (["rpc", "status", "--tracker", nowhere], "cannot reach the tracker"),
         (["run", libraries / "model.so", "--remote", nowhere], "cannot reach the server"),
         (["run", libraries / "apart.params", "--remote", nowhere], "not a tensorsmith library"),

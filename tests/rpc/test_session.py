@@ -1,5 +1,6 @@
 """A remote module is used as a local one, on our server and as far as it can be on TVM's."""
 
+import ast
 import gc
 import threading
 
@@ -12,6 +13,7 @@ from rpc.samples import X
 
 import tensorsmith as ts
 from tensorsmith import rpc
+from tensorsmith.rpc.bundle import sources
 
 
 @pytest.fixture(scope="module")
@@ -181,20 +183,28 @@ def test_a_session_ends_with_its_last_reference(ours, libraries):
         gc.enable()
 
 
-def test_bad_addresses_are_named(ours):
+def test_bad_addresses_are_named(ours, monkeypatch):
+    monkeypatch.setenv("TENSORSMITH_SSH", "false")
     for arguments, message in [
-        (["ftp://board"], "cannot read the address"),
+        ([f"ftp://{ours.address}"], "cannot read the address"),
         (["ssh://-oProxyCommand=x"], "cannot read the address"),
         (["ssh://me:secret@board"], r"'ssh://me:\.\.\.@board'"),
         (["ssh://board?colour=red"], "no option 'colour'"),
         ([f"{HOST}:port"], "cannot read the address"),
         ([f"tracker://{ours.address}"], "names no device"),
         ([f"tracker://{ours.address}/pi"], "may be no tracker"),
-        ([HOST, 70000], "the port 70000"),
-        ([HOST, "9090"], "a host's name and a port"),
+        ([HOST, ours.port + 65536], "there is no host"),
+        ([HOST, str(ours.port)], "a host's name and a port"),
         ([HOST, ours.port, "two words"], "a key is one word"),
         ([HOST, ours.port, "other"], "has nothing for the key 'other'"),
         ([HOST, ours.port, "", -1], "session_timeout must be"),
     ]:
         with pytest.raises(ts.Error, match=message):
             rpc.connect(*arguments)
+
+
+def test_the_one_file_has_nothing_that_python_3_10_lacks():
+    for source in sources().values():
+        for node in ast.parse(source, feature_version=(3, 10)).body:
+            if isinstance(node, ast.ImportFrom):
+                assert not {alias.name for alias in node.names} & {"Self", "StrEnum", "Never"}

@@ -111,10 +111,10 @@ def test_a_bad_kernel_leaves_nothing(board, libraries, name, message):
 
 
 @pytest.mark.slow
-def test_what_ssh_says_of_a_failure_is_passed_on(board, monkeypatch):
+def test_what_ssh_says_of_a_failure_is_passed_on(board, monkeypatch, deaf_port):
     for address, message in [
         ("ssh://no-such-user@board", "Permission denied"),
-        (f"ssh://board:{free_port()}", "Connection refused"),
+        (f"ssh://board:{deaf_port}", "Connection refused"),
         ("ssh://board?python=/no/python", r"/no/python.*name its Python with \?python="),
     ]:
         with pytest.raises(ConnectionError, match=f"a server on board through ssh: .*{message}"):

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 import pytest
-from rpc.farm import HOST, free_devices, free_port, wait_until
+from rpc.farm import HOST, free_devices, wait_until
 from rpc.samples import add_one_on
 
 from tensorsmith import rpc
@@ -59,8 +59,8 @@ def test_a_device_whose_client_never_comes_is_offered_again(farm, tracker, link,
             rpc.connect_tracker(tracker.address).request("b", timeout=0.1)
 
 
-def test_a_dead_device_is_passed_over(farm, tracker, link, libraries):
-    assert ask(link(), Request.OFFER, "c", (free_port(), "c:dead"), None) == 0
+def test_a_dead_device_is_passed_over(farm, tracker, link, libraries, deaf_port):
+    assert ask(link(), Request.OFFER, "c", (deaf_port, "c:dead"), None) == 0
     farm.server("--key", "c", "--tracker", tracker.address)
     with rpc.connect_tracker(tracker.address).request("c", timeout=30) as session:
         assert add_one_on(session, libraries) == [2, 3, 4]
@@ -95,3 +95,12 @@ def test_a_proxy_refuses_a_key_that_is_waiting_already(farm):
             greet(first, greeting, 0.5)
         with pytest.raises(ConnectionError, match="another server with the key 'twin'"):
             greet(second, greeting, 30)
+
+
+def test_what_tvms_c_server_says_and_needs(tracker, link):
+    """It gives its port as text or no address at all, and reads only a whole `-timeout`."""
+    for about in {"key": "server:e\x1b"}, {"key": "server:f", "addr": [None, "9090"]}:
+        assert ask(link(), Request.DESCRIBE, about) == 0
+    table = rpc.connect_tracker(tracker.address).text_summary()
+    assert f"{HOST}:9090" in table and "'e\\x1b'" in table
+    assert Greeting("client", "f", 2.5).encode().endswith(b"client:f -timeout=3")

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,6 +14,7 @@ from tensorsmith.files import replacing
 from tensorsmith.rpc import connect_tracker, limits
 from tensorsmith.rpc.addresses import LOOPBACK, SERVER_PORT, TRACKER_PORT, parse_endpoint
 from tensorsmith.rpc.bundle import server_source
+from tensorsmith.rpc.client.summary import as_table, key_of
 from tensorsmith.rpc.listening import Door, log_to_stderr
 from tensorsmith.rpc.proxy import run_proxy
 from tensorsmith.rpc.server.main import HELP, run_server
@@ -89,26 +89,6 @@ def status(
     found = connect_tracker(host, port) if tracker is None else connect_tracker(tracker)
     summary = found.summary()
     queues = {name: x for name, x in summary["queue_info"].items() if key in (None, name)}
-    servers = [x for x in summary["server_info"] if key in (None, _key(x))]
-    if as_json:
-        print(json.dumps({"queue_info": queues, "server_info": servers}, indent=1))
-    else:
-        print(_table(queues, servers))
-
-
-def _key(server: dict[str, Any]) -> str:
-    return str(server.get("key")).removeprefix("server:")
-
-
-def _table(queues: dict[str, Any], servers: list[dict[str, Any]]) -> str:
-    places = defaultdict(list)
-    for server in servers:
-        address = server.get("addr")
-        places[_key(server)].append(":".join(map(str, address)) if type(address) is list else "?")
-    rows: list[tuple[Any, ...]] = [("key", "servers", "free", "waiting", "addresses")]
-    for key in sorted({*queues, *places}):
-        counts = (queues.get(key, {}).get(name, 0) for name in ("free", "pending"))
-        rows.append((key, len(places[key]), *counts, " ".join(sorted(places[key]))))
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    servers = [x for x in summary["server_info"] if key in (None, key_of(x))]
+    summary = {"queue_info": queues, "server_info": servers}
+    print(json.dumps(summary, indent=1) if as_json else as_table(summary))

@@ -28,6 +28,9 @@ class _Session(Wrapper):
 class _Tracker(Wrapper):
     spelling = "tvm.rpc.TrackerSession"
 
+    def close(self) -> None:
+        """The native one holds no connection between questions."""
+
 
 wrap.register(rpc.Session, _Session)
 

@@ -14,8 +14,14 @@ from tensorsmith.rpc import limits
 from tensorsmith.rpc.addresses import Endpoint
 
 _READ_BYTES = 64 << 10
-# A peer that vanishes without a word is noticed after half a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
+# A peer that vanishes without a word is noticed after a minute, even in the middle of a reply.
+_KEEPALIVE = {
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPALIVE": 10,
+    "TCP_KEEPINTVL": 10,
+    "TCP_KEEPCNT": 5,
+    "TCP_USER_TIMEOUT": 60_000,
+}
 _SPIN_SECONDS = 100e-6
 _MOST_NAPS = 255
 _LONGEST_POLL_MS = 2**31 - 1

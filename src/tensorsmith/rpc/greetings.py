@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from contextlib import suppress
 from typing import NamedTuple
@@ -22,7 +23,8 @@ class Greeting(NamedTuple):
     timeout: float = 0
 
     def encode(self) -> bytes:
-        option = f" -timeout={self.timeout}" if self.timeout else ""
+        # TVM's C++ server takes only whole seconds.
+        option = f" -timeout={math.ceil(self.timeout)}" if self.timeout else ""
         text = f"{self.role}:{self.key}{option}".encode()
         return WORD.pack(MAGIC) + WORD.pack(len(text)) + text
 

@@ -144,7 +144,7 @@ def _short(*texts: str) -> bool:
 
 def _address(claimed: Any, host: str) -> list[Any]:
     match claimed:
-        case [str() | None as other, int(port)] if _short(other or "") and 0 <= port < 1 << 16:
+        case [str() | None as other, int() | str() as port] if _short(other or "", str(port)):
             return [other or host, port]
     return [host, 0]
 

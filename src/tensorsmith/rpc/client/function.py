@@ -44,7 +44,7 @@ class Held:
 
     def member(self, name: str) -> Held | None:
         found = self.connection.call(names.GET_FUNCTION, self.handle, name, False)
-        return found and Held(self.connection, found, Tag.FUNCTION)
+        return None if found is None else Held(self.connection, found, Tag.FUNCTION)
 
 
 class RemoteFunction(Function):

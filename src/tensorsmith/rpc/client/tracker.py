@@ -13,6 +13,7 @@ from tensorsmith.rpc import limits
 from tensorsmith.rpc.addresses import Endpoint, check_key, endpoint
 from tensorsmith.rpc.channel import Channel, MalformedError, check_seconds
 from tensorsmith.rpc.client.session import Session, dial_server
+from tensorsmith.rpc.client.summary import as_table
 from tensorsmith.rpc.greetings import Greeting
 from tensorsmith.rpc.listening import log
 from tensorsmith.rpc.tracking import Request, ask, dial_tracker, encode_message, read_message
@@ -75,6 +76,10 @@ class Tracker:
                     if all(isinstance(item, dict) for item in (*queues.values(), *servers)):
                         return dict(summary)
         raise MalformedError(f"{channel.peer} sent no summary")
+
+    def text_summary(self) -> str:
+        """The table that `tensorsmith rpc status` prints."""
+        return as_table(self.summary())
 
     def _await_device(
         self, key: str, priority: float, deadline: float
