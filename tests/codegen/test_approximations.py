@@ -92,5 +92,15 @@ def test_the_exponential_of_softmax_is_as_exact_as_its_argument(target):
     np.testing.assert_array_equal(function(edges), [1, 0, 0, 0, np.nan])
 
 
+def test_the_heart_of_gelu_is_close_and_exact_far_out(target):
+    x = te.placeholder((te.var("n"),), name="x")
+    y = te.compute(x.shape, lambda i: build.call("erf_plus_one", x[i]), name="y")
+    function = ts.build(te.auto_schedule(y.op, target), [x, y], target)
+    values = np.linspace(-5, 5, 200_000, dtype=np.float32)
+    assert np.abs(function(values) - INTRINSICS["erf_plus_one"].evaluate(values)).max() < 5e-7
+    edges = np.array([0, -4, -3e38, -np.inf, 4, np.inf, np.nan], np.float32)
+    np.testing.assert_array_equal(function(edges), [1, 0, 0, 0, 2, 2, np.nan])
+
+
 def test_the_c_library_is_not_called(module):
     assert not [name for name in BOUNDS if f"__builtin_{name}" in module.get_source("c")]

@@ -10,6 +10,7 @@ import tensorsmith as ts
 from tensorsmith import ops
 from tensorsmith.ops.attention import attention
 from tensorsmith.ops.movement import broadcast_to
+from tensorsmith.ops.pointwise import erf
 
 
 def check(model, kernels, **shapes):
@@ -157,6 +158,26 @@ def test_an_expansion_runs_inside_its_depthwise_convolution(
         return ops.sigmoid(ops.conv(wide, filters, normal(channels), **options))
 
     check(model, kernels=1, x=image)
+
+
+def test_the_projections_of_attention_are_one_product():
+    def model(x):
+        q, k, v = (ops.matmul(x, normal(12, 16, seed=at) / 4) for at in range(3))
+        q, v = ops.add(q, normal(16)), ops.add(normal(16, seed=1), v)
+        q, k, v = (ops.transpose(ops.reshape(y, (2, 9, 2, 8)), (0, 2, 1, 3)) for y in (q, k, v))
+        return attention(q, k, v)
+
+    check(model, kernels=2, x=(2, 9, 12))
+
+
+def test_a_decomposed_gelu_is_recognised():
+    def model(x):
+        y = ops.matmul(x, normal(12, 20))
+        return ops.multiply(ops.multiply(y, ops.add(erf(ops.divide(y, 2**0.5)), 1)), 0.5)
+
+    text = check(model, kernels=1, x=(7, 12)).get_source("graph")
+    assert "erf_plus_one(" in text
+    assert "divide(" not in text
 
 
 def test_equal_layers_share_a_kernel_and_two_slots_of_the_arena():

@@ -24,7 +24,9 @@ from tensorsmith.graph.passes.affine import fold_channel_scales
 from tensorsmith.graph.passes.algorithms import Blocking, choose_algorithms
 from tensorsmith.graph.passes.cleanup import drop_identities, separate_outputs
 from tensorsmith.graph.passes.constants import fold_constants
+from tensorsmith.graph.passes.gelu import recognise_gelu
 from tensorsmith.graph.passes.integer_products import pack_integer_products
+from tensorsmith.graph.passes.projections import merge_projections
 from tensorsmith.graph.passes.quantization import fold_quantization
 from tensorsmith.graph.passes.scales import gather_scales
 from tensorsmith.graph.rewrite import all_graphs, everywhere, rewrite
@@ -45,7 +47,9 @@ def _passes(blocking: Blocking) -> list[tuple[str, Callable[[Graph], Graph]]]:
         ("fold constants", fold_constants),
         ("fold channel scales", fold_channel_scales),
         ("pack integer products", partial(pack_integer_products, blocking=blocking)),
+        ("recognise GELU", recognise_gelu),
         ("gather scales", gather_scales),
+        ("merge projections", merge_projections),
         ("choose algorithms", partial(choose_algorithms, blocking=blocking)),
         ("pack weights", fold_constants),
         ("separate outputs", separate_outputs),

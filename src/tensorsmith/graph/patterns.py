@@ -83,6 +83,13 @@ def pattern(node: Node) -> Pattern:
     return _patterns[node.definition]
 
 
+def number_in(operand: object) -> float | None:
+    """The value of an operand that is a single constant."""
+    if isinstance(operand, Value) and operand.data is not None and operand.data.size == 1:
+        return float(operand.data.item())
+    return float(operand) if isinstance(operand, int | float) else None
+
+
 def is_batched_product(node: Node) -> bool:
     return node.operator is matmul and node.outputs[0].ndim > 2
 

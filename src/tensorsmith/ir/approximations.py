@@ -31,6 +31,9 @@ _LOG_ERFC = (
     *(-0.12837921, -0.63661635, -0.10281569, 0.01932603),
     *(-0.00021262355, -0.0012461678, 0.00037881586, -4.0379728e-05),
 )
+# erf(x) / x as a quotient in powers of x**2, for |x| <= 3.92. This fit is of the absolute error.
+_ERF_ABOVE = (1.128379, 0.1927652, 0.053060636, 0.0038683775, 0.0002874807, 2.0347286e-06)
+_ERF_BELOW = (1.0, 0.50416535, 0.115085095, 0.015172396, 0.0011881277, 3.8070644e-05)
 
 # Constants in parts, of which all but the last are short enough for exact products.
 _LOG_2 = (0.693359375, -2.1219444e-4)
@@ -139,6 +142,13 @@ def _erf(x: Expr) -> Expr:
     return _with_sign_of(x, abs(_expm1(size * _polynomial(size, _LOG_ERFC) - size)))
 
 
+def _erf_plus_one(x: Expr) -> Expr:
+    """Half the work of `_erf`, whose last places the sum would round away."""
+    square = minimum(x * x, 3.92**2)
+    slope = _horner(square, _ERF_ABOVE) / _horner(square, _ERF_BELOW)
+    return minimum(maximum(x * slope + 1, 0), 2)
+
+
 def _log(x: Expr) -> Expr:
     is_denormal = x < 2.0 ** (1 - _BIAS)
     bits = _bits(select(is_denormal, x * 2.0**_FRACTION_BITS, x))
@@ -201,6 +211,7 @@ APPROXIMATIONS: dict[str, Callable[[Expr], Expr]] = {
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,
+    "erf_plus_one": _erf_plus_one,
     "sin": _sin,
     "cos": _cos,
 }

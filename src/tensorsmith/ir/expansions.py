@@ -67,6 +67,8 @@ def _scalar_form(expr: Expr) -> Expr | None:
             return _in_float32(expr)
         case Call(dtype, function, (x,)) if dtype is FLOAT32 and function in APPROXIMATIONS:
             return APPROXIMATIONS[function](x)
+        case Call(_, "erf_plus_one", (x,)):
+            return call("erf", x) + 1
         case Call(_, "sigmoid", (x,)):
             decay = call("exp", -abs(x))
             return select(x < 0, decay, 1) / (1 + decay)

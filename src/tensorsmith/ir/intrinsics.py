@@ -63,6 +63,7 @@ INTRINSICS: dict[str, Intrinsic] = {
     "round": Intrinsic(np.rint, "rint"),
     # Right only up to zero, and free to give 0 in place of a denormal.
     "exp_below_zero": Intrinsic(np.exp, "exp"),
+    "erf_plus_one": Intrinsic(lambda x: _erf(x) + 1, "erf"),
     "sigmoid": Intrinsic(_sigmoid, "exp"),
     **{name: Intrinsic(function, name) for name, function in _NAMED_AS_IN_C.items()},
 }

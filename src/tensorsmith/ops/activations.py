@@ -107,6 +107,12 @@ def mish(x: Tensor) -> Tensor:
 
 
 @operator
+def erf_plus_one(x: Tensor) -> Tensor:
+    """`erf(x) + 1`, the heart of `gelu`."""
+    return real_function("erf_plus_one", lambda v: call("erf_plus_one", v), x)
+
+
+@operator
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, or its "tanh" approximation."""
     if approximate not in ("none", "tanh"):
@@ -114,7 +120,7 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
     def formula(v: Expr) -> Expr:
         if approximate == "none":
-            return v * 0.5 * (1 + call("erf", v * math.sqrt(0.5)))
+            return v * 0.5 * call("erf_plus_one", v * math.sqrt(0.5))
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel.
         return v * call("sigmoid", (v + v * v * v * 0.044715) * math.sqrt(8 / math.pi))
 

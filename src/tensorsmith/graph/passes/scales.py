@@ -10,7 +10,7 @@ from typing import Any
 
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
-from tensorsmith.graph.patterns import is_batched_product
+from tensorsmith.graph.patterns import is_batched_product, number_in
 from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32
 
@@ -21,10 +21,10 @@ _SMALLEST, _LARGEST = 2.0**-8, 1.0
 def gather_scales(graph: Graph) -> Graph:
     def rule(node: Node, arguments: dict[str, Any]) -> Any:
         if is_batched_product(node) and node.inputs[1].data is None:
-            (a, left), (b, right) = (_unscaled(arguments[name]) for name in "ab")
+            (a, left), (b, right) = (unscaled(arguments[name]) for name in "ab")
             return None if left == right == 1 else ops.matmul(a, b) * (left * right)
         x, outer = _scaling(node, arguments) or (None, 1)
-        product, inner = _unscaled(x) if x else (None, 1)
+        product, inner = unscaled(x) if x else (None, 1)
         if product and product.producer and is_batched_product(product.producer):
             return product * (inner * outer)
         return None
@@ -32,7 +32,8 @@ def gather_scales(graph: Graph) -> Graph:
     return rewrite(graph, rule)
 
 
-def _unscaled(x: Value) -> tuple[Value, float]:
+def unscaled(x: Value) -> tuple[Value, float]:
+    """`x` as a value times a moderate constant, which may be 1."""
     return (x.producer and _scaling(x.producer, x.producer.arguments)) or (x, 1)
 
 
@@ -41,17 +42,10 @@ def _scaling(node: Node, arguments: dict[str, Any]) -> tuple[Value, float] | Non
     if node.operator not in (ops.multiply, ops.divide) or node.outputs[0].dtype is not FLOAT32:
         return None
     x, other = arguments["a"], arguments["b"]
-    if node.operator is ops.multiply and _number(other) is None:
+    if node.operator is ops.multiply and number_in(other) is None:
         x, other = other, x
-    number = _number(other)
+    number = number_in(other)
     if not number or not isinstance(x, Value) or x.ndim != node.outputs[0].ndim:
         return None
     factor = number if node.operator is ops.multiply else 1 / number
     return (x, factor) if _SMALLEST <= abs(factor) <= _LARGEST else None
-
-
-def _number(operand: Any) -> float | None:
-    if isinstance(operand, Value):
-        single = operand.data is not None and operand.data.size == 1
-        return float(operand.data.item()) if single and operand.data is not None else None
-    return float(operand) if isinstance(operand, int | float) else None

@@ -37,7 +37,7 @@ from tensorsmith.lang.safety import certain_loads
 # Up to this many vectors are written out, so that a small array of them can live in registers.
 _UNROLLED_VECTORS = 8
 # Long chains of arithmetic overlap only if several registers go through them side by side.
-_LONG_CHAINS = ("erf", "exp_below_zero", "tanh", "sigmoid")
+_LONG_CHAINS = ("erf", "erf_plus_one", "exp_below_zero", "tanh", "sigmoid")
 _INTERLEAVED = 4
 
 
