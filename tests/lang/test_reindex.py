@@ -23,7 +23,8 @@ def test_tiles_are_whole_and_their_zeros_meet_no_infinity(n):
     assert (total.shape[1:], windows.shape[1:], weights.shape) == ((4, 5), (4, 3, 4), (5, 3, 4))
     a, b = abs(normal(9, 3)), abs(normal(3, 3, 5))
     a[0, 0] = b[2, 2, 4] = np.inf
-    assert_close(ts.build(s, [x, w, y])(a, b), sum(a[r : r + 7] @ b[r] for r in range(3)))
+    expected = sum((a[r : r + 7, :, None] * b[r]).sum(1) for r in range(3))
+    assert_close(ts.build(s, [x, w, y])(a, b), expected)
 
 
 def test_refusals():
