@@ -12,7 +12,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tensorsmith.cli.display import format_seconds, format_threads
+import tensorsmith as ts
+from tensorsmith.cli.display import format_seconds, format_threads, printable
 from tensorsmith.cli.inputs import Inputs, random_input, read_inputs
 from tensorsmith.cli.models import open_model
 from tensorsmith.cli.options import AsJson, Params, Remote, Shapes, Threads, parse_shapes
@@ -49,17 +50,23 @@ def command(
     feed = {
         p.name: given[p.name] if p.name in given else random_input(p, shapes) for p in parameters
     }
+    gpu = None
     if isinstance(module, RemoteModule):
         times, threads = _measure_remotely(module, [*feed.values()], seconds), module.known_threads
+    elif module._image.device != "cpu":
+        gpu = getattr(ts, module._image.device)()
+        times, threads = _measure_on_gpu(module, gpu, feed, seconds), 1
     else:
         times, threads = measure(lambda: module.run(feed), seconds), module.threads
     figures = {"median": statistics.median(times), "min": min(times), "max": max(times)}
     if as_json:
         milliseconds = {f"{name}_ms": value * 1e3 for name, value in figures.items()}
-        print(json.dumps({**milliseconds, "runs": len(times), "threads": threads}))
+        device = {"device": gpu.device_name} if gpu else {}
+        print(json.dumps({**milliseconds, "runs": len(times), "threads": threads, **device}))
     else:
         shown = ", ".join(f"{name} {format_seconds(value)}" for name, value in figures.items())
-        print(f"{shown} ({len(times)} runs on {format_threads(threads)})")
+        where = printable(gpu.device_name) if gpu else format_threads(threads)
+        print(f"{shown} ({len(times)} runs on {where})")
 
 
 def measure(call: Callable[[], object], seconds: float) -> list[float]:
@@ -72,6 +79,20 @@ def measure(call: Callable[[], object], seconds: float) -> list[float]:
         call()
         times.append(time.perf_counter() - start)
     return times
+
+
+def _measure_on_gpu(
+    module: ts.Module, gpu: ts.Device, feed: dict[str, Any], seconds: float
+) -> list[float]:
+    """The time of each call until the GPU is done, with the tensors already there."""
+    inputs = [ts.tensor(array, gpu) for array in feed.values()]
+    outputs = module.run(dict(zip(feed, inputs, strict=True))).values()
+
+    def call() -> None:
+        module(*inputs, *outputs)
+        gpu.sync()
+
+    return measure(call, seconds)
 
 
 def _measure_remotely(module: RemoteModule, inputs: list[Any], seconds: float) -> list[float]:

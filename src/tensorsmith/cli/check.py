@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,8 +44,11 @@ def command(
         raise ArgumentError(f"--tolerance must be a number from 0 up, got {tolerance}")
     shapes, constants = parse_shapes(shape), read_constants(constant)
     with showing_progress() as progress:
-        build = partial(ts.compile, shapes=shapes, constants=constants, progress=progress)
-        check = Check(model, build, ts.load_module(library) if library else None)
+        module = ts.load_module(library) if library else None
+        # A layer is at fault only on the device that the library is for.
+        target = module._image.device if module else "cpu"
+        options: dict[str, Any] = {"shapes": shapes, "constants": constants, "progress": progress}
+        check = Check(model, partial(ts.compile, target=target, **options), module)
         given = read_inputs(inputs, check.parameters) | check.typed(constants)
         report = check.run(given, shapes, tolerance, seed)
     for line in _lines(report):

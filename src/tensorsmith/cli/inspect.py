@@ -33,6 +33,8 @@ def _report(description: dict[str, Any], size: int) -> Iterator[str]:
     target, weights = description["target"], description["weight_bytes"]
     yield f"compiler   {description['compiler']}"
     yield f"target     {target['triple']}, {target['cpu']}"
+    if "device" in target:
+        yield f"device     {target['device']}"
     yield f"features   {' '.join(target['features']) or 'none beyond the baseline'}"
     yield f"file       {format_bytes(size)}, of which {format_bytes(weights)} are weights"
     for key, value in description["source"].get("metadata", {}).items():

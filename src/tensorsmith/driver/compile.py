@@ -77,7 +77,7 @@ def compile(  # noqa: A001
     `shapes` fixes or names the sizes of inputs, and `constants` turns inputs into constants
     with the given contents. Winograd's algorithm makes 3x3 convolutions faster
     but spreads a NaN or an infinity over a 4x4 tile; `winograd=False` turns it off.
-    `tuning` is a log that `tensorsmith tune` wrote.
+    GPUs never use it. `tuning` is a log that `tensorsmith tune` wrote, for a CPU.
     `plugins` supplies operators that are missing: a manager, or names and functions on tensors.
     `progress(stage, done, total)` is called as the work advances.
     """

@@ -87,7 +87,8 @@ class Host:
 
     @cached_property
     def copier(self) -> Kernel:
-        """The kernel that takes a source, a destination and a number of bytes."""
+        """The kernel that takes a source, a destination and a number of bytes. They may start at
+        any address: GPU schedules use aligned vectors only for a multiple of their length."""
         graph = Graph()
         graph.output("copy", copy(graph.input("bytes", [None], UINT8)))
         return self.table.kernel_for(Group(graph.nodes), Layouts(graph))

@@ -23,10 +23,8 @@ def refusing_by_name(
         reasons = _reasons(kernels, origins, gpu) if gpu and origins else {}
         if not gpu or not reasons:
             raise
-        lines = (f"\n  {', '.join(names)}: {reason}" for reason, names in reasons.items())
-        raise UnsupportedError(
-            f"these operators cannot run on {gpu.kind}:{''.join(lines)}"
-        ) from None
+        listed = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in reasons.items())
+        raise UnsupportedError(f"these operators cannot run on {gpu.kind}: {listed}") from None
 
 
 def _reasons(
