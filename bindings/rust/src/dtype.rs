@@ -111,20 +111,3 @@ impl Encoded for bool {
         bytes[0] = self.into();
     }
 }
-
-/// A place for arrays.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Device {
-    /// As in DLPack: 1 is the CPU, the only kind that libraries run on.
-    pub device_type: i32,
-    /// Which device of that kind.
-    pub device_id: i32,
-}
-
-impl Device {
-    /// The processor and its memory.
-    pub const fn cpu(device_id: i32) -> Self {
-        Self { device_type: 1, device_id }
-    }
-}

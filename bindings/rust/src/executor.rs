@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::instance::Instance;
+use crate::module::Content;
 use crate::value::with_c_values;
 use crate::{ffi, Arg, Device, Error, Module, NDArray, Parameter, Result, Value};
 
@@ -61,7 +62,7 @@ pub struct GraphExecutor(Arc<Executor>);
 impl GraphExecutor {
     /// Reads the graph, and checks it against the functions of `kernels`.
     pub fn new(json: &str, kernels: &Module, device: Device) -> Result<Self> {
-        let (instance, mut handle) = (kernels.instance.clone(), ptr::null_mut());
+        let (instance, mut handle) = (kernels.instance()?.clone(), ptr::null_mut());
         let create = instance.table().create_executor;
         // SAFETY: the library copies the text.
         instance.check(unsafe {
@@ -108,7 +109,8 @@ impl GraphExecutor {
 
 impl From<GraphExecutor> for Module {
     fn from(GraphExecutor(executor): GraphExecutor) -> Self {
-        Self { instance: executor.instance.clone(), executor: Some(executor), imports: Vec::new() }
+        let content = Content::Library(executor.instance.clone());
+        Self { content, executor: Some(executor), imports: Vec::new() }
     }
 }
 

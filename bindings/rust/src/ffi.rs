@@ -28,6 +28,14 @@ pub struct Tensor {
     pub byte_offset: u64,
 }
 
+impl Tensor {
+    /// It points to `shape`.
+    pub fn dense(data: *mut u8, device: Device, dtype: DataType, shape: &[i64]) -> Self {
+        let (ndim, strides) = (shape.len().try_into().unwrap_or(i32::MAX), std::ptr::null());
+        Self { data, device, ndim, dtype, shape: shape.as_ptr(), strides, byte_offset: 0 }
+    }
+}
+
 #[repr(C)]
 pub struct Bytes {
     pub data: *const u8,
@@ -119,6 +127,46 @@ pub struct Library {
     pub executor_parameter: unsafe extern "C" fn(Handle, i32) -> *const Parameter,
     pub executor_call:
         unsafe extern "C" fn(Handle, *const c_char, *const Value, i32, *mut Value) -> i32,
+}
+
+/// The table with what older libraries lack.
+#[repr(C)]
+pub struct RecentLibrary {
+    pub library: Library,
+    pub extension: unsafe extern "C" fn(*const c_char) -> *const c_void,
+    pub devices: *const Devices,
+}
+
+#[repr(C)]
+pub struct DeviceCode {
+    pub format: *const c_char,
+    pub architecture: i32,
+    pub data: *const u8,
+    pub size: usize,
+}
+
+#[repr(C)]
+pub struct CallOptions {
+    pub size: u32,
+    pub device: i32,
+    pub stream: Handle,
+    pub allocator: *const Allocator,
+    pub allocates_on_device: bool,
+}
+
+#[repr(C)]
+pub struct Devices {
+    pub size: u32,
+    pub device_type: i32,
+    pub count: unsafe extern "C" fn() -> i32,
+    pub info: unsafe extern "C" fn(i32, *mut c_void) -> i32,
+    pub allocate: unsafe extern "C" fn(i32, usize, *mut *mut u8) -> i32,
+    pub release: unsafe extern "C" fn(i32, *mut u8),
+    pub copy: unsafe extern "C" fn(*const Tensor, *const Tensor, Handle) -> i32,
+    pub synchronize: unsafe extern "C" fn(i32, Handle) -> i32,
+    pub call: unsafe extern "C" fn(Handle, i32, *const Value, i32, *const CallOptions) -> i32,
+    pub code: unsafe extern "C" fn(i32) -> *const DeviceCode,
+    pub load_code: unsafe extern "C" fn(Handle, *const DeviceCode) -> i32,
 }
 
 /// A copy of a C string, or `None` for null.

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use std::ffi::{c_char, CString};
 use std::path::Path;
 use std::ptr;
+use std::sync::Arc;
 
+use crate::device::Driver;
 use crate::loader::{self, Mapping};
 use crate::value::with_c_values;
 use crate::{ffi, registry, Arg, DataType, Device, Error, NDArray, Parameter, Result};
@@ -13,7 +15,9 @@ use crate::{ffi, registry, Arg, DataType, Device, Error, NDArray, Parameter, Res
 pub struct Instance {
     table: *const ffi::Library,
     pub handle: ffi::Handle,
-    _mapping: Mapping,
+    /// `None` for the CPU.
+    pub driver: Option<Arc<Driver>>,
+    _mapping: Arc<Mapping>,
 }
 
 // SAFETY: tensorsmith.h lets any number of threads use an instance at once.
@@ -24,7 +28,10 @@ unsafe impl Sync for Instance {}
 impl Instance {
     pub fn load(path: &Path, threads: usize) -> Result<Self> {
         let (mapping, table) = loader::open(path)?;
-        let mut instance = Self { table, handle: ptr::null_mut(), _mapping: mapping };
+        let mapping = Arc::new(mapping);
+        // SAFETY: this is the mapping's table.
+        let driver = unsafe { Driver::offer(table, &mapping) };
+        let mut instance = Self { table, handle: ptr::null_mut(), driver, _mapping: mapping };
         let options = ffi::Options {
             size: size_of::<ffi::Options>() as u32,
             threads: threads.try_into().unwrap_or(i32::MAX),
@@ -88,28 +95,54 @@ impl Instance {
         self.check(status).map(drop)
     }
 
+    pub fn load_code(&self, format: &str, code: &[u8]) -> Result<()> {
+        let refusal = || Error::new("ValueError", "a library for the CPU takes no device code");
+        let (driver, format) = (self.driver.as_ref().ok_or_else(refusal)?, CString::new(format)?);
+        let (format, data, size) = (format.as_ptr(), code.as_ptr(), code.len());
+        let code = ffi::DeviceCode { format, architecture: 0, data, size };
+        // SAFETY: the library copies the code, and lets calls run meanwhile.
+        driver.check(unsafe { (driver.table().load_code)(self.handle, &code) })
+    }
+
     pub fn call(&self, function: i32, arguments: &[Arg<'_>]) -> Result<()> {
-        self.call_with(function, arguments, None)
+        self.call_with(function, arguments, ptr::null(), None)
     }
 
     pub fn run(&self, function: i32, inputs: &[Arg<'_>]) -> Result<Vec<NDArray>> {
-        let mut outputs = Outputs::new();
+        let arrays = inputs.iter().filter_map(|&input| <&NDArray>::try_from(input).ok());
+        let gpu = arrays.map(NDArray::device).find(|device| !device.is_cpu());
+        let mut outputs =
+            Outputs { device: gpu.unwrap_or(Device::cpu(0)), arrays: BTreeMap::new() };
         let allocator = ffi::Allocator { allocate, user: (&raw mut outputs).cast() };
-        self.call_with(function, inputs, Some(&allocator))?;
-        Ok(outputs.into_values().collect())
+        self.call_with(function, inputs, &allocator, gpu)?;
+        Ok(outputs.arrays.into_values().collect())
     }
 
+    /// `gpu` is where `allocator` allocates, unless that is the host.
     fn call_with(
         &self,
         function: i32,
         arguments: &[Arg<'_>],
-        allocator: Option<&ffi::Allocator>,
+        allocator: *const ffi::Allocator,
+        gpu: Option<Device>,
     ) -> Result<()> {
-        let allocator = allocator.map_or(ptr::null(), ptr::from_ref);
+        let options = gpu.map(|device| ffi::CallOptions {
+            size: size_of::<ffi::CallOptions>() as u32,
+            device: device.device_id,
+            stream: ptr::null_mut(),
+            allocator,
+            allocates_on_device: true,
+        });
         with_c_values(arguments, |values, count| {
             // SAFETY: the values outlive the call, and the library checks each of them.
-            let status =
-                unsafe { (self.table().call)(self.handle, function, values, count, allocator) };
+            let status = unsafe {
+                match (&self.driver, &options) {
+                    (Some(driver), Some(options)) => {
+                        (driver.table().call)(self.handle, function, values, count, options)
+                    }
+                    _ => (self.table().call)(self.handle, function, values, count, allocator),
+                }
+            };
             self.check(status).map(drop)
         })
     }
@@ -127,7 +160,10 @@ fn names(name_of: unsafe extern "C" fn(i32) -> *const c_char) -> Vec<String> {
     (0..).map_while(|at| unsafe { ffi::string(name_of(at)) }).collect()
 }
 
-type Outputs = BTreeMap<i32, NDArray>;
+struct Outputs {
+    device: Device,
+    arrays: BTreeMap<i32, NDArray>,
+}
 
 unsafe extern "C" fn allocate(
     outputs: ffi::Handle,
@@ -138,10 +174,9 @@ unsafe extern "C" fn allocate(
 ) -> *mut u8 {
     // SAFETY: the library passes back what `run` gave it, on the same thread, and a whole shape.
     let (outputs, shape) = unsafe { (&mut *outputs.cast::<Outputs>(), ffi::slice(shape, ndim)) };
-    let Ok(array) = NDArray::empty(shape, Device::cpu(0), dtype) else {
+    let Some((array, data)) = NDArray::output(shape, outputs.device, dtype) else {
         return ptr::null_mut();
     };
-    let data = array.data();
-    outputs.insert(output, array);
+    outputs.arrays.insert(output, array);
     data
 }

@@ -13,6 +13,7 @@
 #[cfg(not(unix))]
 compile_error!("tensorsmith loads libraries with dlopen, which this system lacks");
 
+mod device;
 mod dtype;
 mod error;
 mod executor;
@@ -23,9 +24,11 @@ mod loader;
 mod module;
 mod ndarray;
 mod registry;
+mod storage;
 mod value;
 
-pub use dtype::{DataType, Device, Element};
+pub use device::Device;
+pub use dtype::{DataType, Element};
 pub use error::{Error, Result};
 pub use executor::GraphExecutor;
 pub use function::{Function, Parameter};

@@ -24,6 +24,11 @@ extern "C" {
 /// An open shared library.
 pub struct Mapping(ffi::Handle);
 
+// SAFETY: any thread may close the handle, and nothing else uses it.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the handle is open, and whatever uses the library holds this mapping.

@@ -1,40 +1,71 @@
 //! Modules: named collections of functions.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::{fmt, fs};
 
 use crate::executor::Executor;
 use crate::function::Body;
 use crate::instance::Instance;
-use crate::{Arg, Error, Function, NDArray, Result};
+use crate::{Arg, Device, Error, Function, NDArray, Result};
 
-/// A loaded library, or a graph executor. Any number of threads may share one, and so do clones.
+const CODE_FORMATS: [&str; 5] = ["ptx", "cubin", "cl", "metal", "metallib"];
+
+#[derive(Clone)]
+pub enum Content {
+    Library(Arc<Instance>),
+    Code(&'static str, Arc<[u8]>),
+    /// A library that refused the device code that was imported into it.
+    Failed(Error),
+}
+
+/// A loaded library, a graph executor, or device code. Any number of threads may share one, and so
+/// do clones.
 #[derive(Clone)]
 pub struct Module {
-    pub(crate) instance: Arc<Instance>,
+    pub(crate) content: Content,
     pub(crate) executor: Option<Arc<Executor>>,
     pub(crate) imports: Vec<Module>,
 }
 
 impl Module {
     /// Checks and loads a library, which then uses one thread per core that the process may use.
+    ///
+    /// A file of device code, such as `kernels.ptx`, is for [`import_module`](Self::import_module).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Self::load_with_threads(path, 0)
     }
 
     /// As [`load`](Self::load), with this many threads unless that is 0.
     pub fn load_with_threads(path: impl AsRef<Path>, threads: usize) -> Result<Self> {
-        let instance = Arc::new(Instance::load(path.as_ref(), threads)?);
-        Ok(Self { instance, executor: None, imports: Vec::new() })
+        let path = path.as_ref();
+        let suffix = path.extension().unwrap_or_default();
+        let unreadable =
+            |error| Error::new("OSError", format!("{} cannot be read: {error}", path.display()));
+        let content = match CODE_FORMATS.into_iter().find(|format| suffix == *format) {
+            Some(format) => Content::Code(format, fs::read(path).map_err(unreadable)?.into()),
+            None => Content::Library(Arc::new(Instance::load(path, threads)?)),
+        };
+        Ok(Self { content, executor: None, imports: Vec::new() })
+    }
+
+    pub(crate) fn instance(&self) -> Result<&Arc<Instance>> {
+        match &self.content {
+            Content::Library(instance) => Ok(instance),
+            Content::Code(..) => {
+                Err(Error::new("ValueError", "device code cannot run alone; import it"))
+            }
+            Content::Failed(error) => Err(error.clone()),
+        }
     }
 
     /// The names of its own functions.
     pub fn function_names(&self) -> Vec<String> {
-        match self.executor {
-            Some(_) => self.instance.method_names(),
-            None => self.instance.function_names(),
+        match (self.instance(), &self.executor) {
+            (Ok(instance), Some(_)) => instance.method_names(),
+            (Ok(instance), None) => instance.function_names(),
+            (Err(_), _) => Vec::new(),
         }
     }
 
@@ -47,8 +78,9 @@ impl Module {
     }
 
     fn own_function(&self, name: &str) -> Result<Function> {
+        let instance = self.instance()?;
         let body = match &self.executor {
-            None => Body::Compiled(self.instance.clone(), self.instance.find(name)?),
+            None => Body::Compiled(instance.clone(), instance.find(name)?),
             Some(executor) if self.has(name) => Body::Method(executor.clone()),
             Some(_) => return Err(Error::unknown_name("function", name, &self.function_names())),
         };
@@ -60,8 +92,16 @@ impl Module {
     }
 
     /// Lets [`get_function`](Self::get_function) find the functions of `dependency` too.
+    ///
+    /// Device code replaces the library's own instead. If the library refuses it, asking this module
+    /// for any function gives the reason.
     pub fn import_module(&mut self, dependency: Module) {
-        self.imports.push(dependency);
+        let Content::Code(format, code) = &dependency.content else {
+            return self.imports.push(dependency);
+        };
+        if let Err(error) = self.instance().and_then(|instance| instance.load_code(format, code)) {
+            self.content = Content::Failed(error);
+        }
     }
 
     /// `main`, or else the first function. For a graph executor it is `run`.
@@ -73,9 +113,15 @@ impl Module {
         }
     }
 
-    /// Whether the module can run code for `target` here, which is true of `cpu` and `llvm`.
+    /// Whether the module can run code for `target` here. That is true of `cpu` and `llvm`, and of
+    /// `gpu` and the name of its kind if the library is for a GPU that this machine has.
     pub fn enabled(&self, target: &str) -> bool {
+        let driver = self.instance().ok().and_then(|instance| instance.driver.as_ref());
         matches!(target, "cpu" | "llvm")
+            || driver.is_some_and(|driver| {
+                let device = Device { device_type: driver.table().device_type, device_id: 0 };
+                (target == "gpu" || device.kind() == Some(target)) && driver.count() > 0
+            })
     }
 
     /// Runs the entry function on named inputs, and gives new arrays by name.
@@ -106,18 +152,18 @@ impl Module {
     pub fn load_params(&self, params: &[u8]) -> Result<()> {
         match &self.executor {
             Some(executor) => executor.call("load_params", &[params.into()]).map(drop),
-            None => self.instance.load_params(params),
+            None => self.instance()?.load_params(params),
         }
     }
 
     /// The library's description, as JSON.
     pub fn description(&self) -> String {
-        self.instance.description()
+        self.instance().map(|instance| instance.description()).unwrap_or_default()
     }
 
     /// How many threads a call may use.
     pub fn threads(&self) -> usize {
-        self.instance.threads()
+        self.instance().map_or(0, |instance| instance.threads())
     }
 }
 

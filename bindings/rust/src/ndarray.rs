@@ -1,12 +1,11 @@
 //! Dense arrays.
 
-use std::alloc::{self, Layout};
-use std::ptr::NonNull;
-use std::{fmt, ptr, slice};
+use std::cell::{Cell, RefCell};
+use std::fmt;
 
+use crate::device::Driver;
+use crate::storage::Storage;
 use crate::{ffi, DataType, Device, Element, Error, Result};
-
-const CACHE_LINE: usize = 64;
 
 /// A dense, row-major array.
 ///
@@ -18,11 +17,14 @@ const CACHE_LINE: usize = 64;
 /// shared::<tensorsmith::NDArray>();
 /// ```
 pub struct NDArray {
-    tensor: ffi::Tensor,
+    /// An array for a GPU waits on the host until a library is loaded that can reach the GPU.
+    storage: RefCell<Storage>,
+    /// What the latest call was given.
+    tensor: Cell<ffi::Tensor>,
     shape: Vec<i64>,
+    dtype: DataType,
+    device: Device,
     bytes: usize,
-    /// `None` for memory that compiled code lends, which users see only behind a reference.
-    layout: Option<Layout>,
     is_read_only: bool,
 }
 
@@ -32,19 +34,19 @@ unsafe impl Send for NDArray {}
 impl NDArray {
     /// A new array. Safe Rust may not see memory that is not set, so the elements are zero.
     pub fn empty(shape: &[i64], device: Device, dtype: DataType) -> Result<Self> {
-        if device.device_type != Device::cpu(0).device_type {
-            let message = format!("the device type is {}, expected 1, the CPU", device.device_type);
-            return Err(Error::new("ValueError", message));
+        if device.kind().is_none() {
+            return Err(Error::new("ValueError", format!("an array cannot be on {device}")));
         }
         if shape.iter().any(|&size| size < 0) {
             return Err(Error::new("ShapeError", format!("{shape:?} has a negative size")));
         }
         let too_large = || Error::new("MemoryError", format!("cannot allocate {dtype}{shape:?}"));
         let bytes = byte_count(shape, dtype).ok_or_else(too_large)?;
-        let layout = Layout::from_size_align(bytes.max(1), CACHE_LINE).map_err(|_| too_large())?;
-        // SAFETY: the layout's size is not zero.
-        let data = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(too_large)?;
-        Ok(Self::over(data, shape, device, dtype, Some(layout)))
+        let array = Self::over(Storage::zeroed(bytes).ok_or_else(too_large)?, shape, device, dtype);
+        if Driver::of(device).is_ok() {
+            array.move_to_device()?;
+        }
+        Ok(array)
     }
 
     /// A new array on the CPU, with a copy of `elements`.
@@ -61,12 +63,12 @@ impl NDArray {
 
     /// The type of the elements.
     pub fn dtype(&self) -> DataType {
-        self.tensor.dtype
+        self.dtype
     }
 
     /// Where the elements are.
     pub fn device(&self) -> Device {
-        self.tensor.device
+        self.device
     }
 
     /// The number of elements.
@@ -77,35 +79,34 @@ impl NDArray {
     /// A copy of the elements, whose type must be `T`.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.require(T::DTYPE)?;
-        // SAFETY: no other thread has this array, and nothing writes it before this returns.
-        let bytes = unsafe { slice::from_raw_parts(self.tensor.data, self.bytes) };
-        Ok(bytes.chunks_exact(size_of::<T>()).map(T::decode).collect())
+        let decode = |bytes: &[u8]| bytes.chunks_exact(size_of::<T>()).map(T::decode).collect();
+        self.storage.borrow().read(decode)
     }
 
     /// A copy of the elements' bytes, for types that Rust lacks.
+    ///
+    /// # Panics
+    ///
+    /// If the array's GPU has failed. [`copy_to_device`](Self::copy_to_device) gives that as an error.
     pub fn to_bytes(&self) -> Vec<u8> {
-        // SAFETY: as in `to_vec`.
-        unsafe { slice::from_raw_parts(self.tensor.data, self.bytes) }.to_vec()
+        self.storage.borrow().read(<[u8]>::to_vec).unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Overwrites all the elements.
     pub fn copy_from_buffer<T: Element>(&self, elements: &[T]) -> Result<()> {
         self.require(T::DTYPE)?;
         self.require_room(elements.len(), self.size(), "elements")?;
-        // SAFETY: no reference to an array's memory outlives a method, so this is the only one.
-        let bytes = unsafe { slice::from_raw_parts_mut(self.tensor.data, self.bytes) };
-        for (element, place) in elements.iter().zip(bytes.chunks_exact_mut(size_of::<T>())) {
-            element.encode(place);
-        }
-        Ok(())
+        self.storage.borrow().write(|bytes| {
+            for (element, place) in elements.iter().zip(bytes.chunks_exact_mut(size_of::<T>())) {
+                element.encode(place);
+            }
+        })
     }
 
     /// Overwrites all the elements with their bytes.
     pub fn copy_from_bytes(&self, bytes: &[u8]) -> Result<()> {
         self.require_room(bytes.len(), self.bytes, "bytes")?;
-        // SAFETY: both sides have this many bytes.
-        unsafe { ptr::copy(bytes.as_ptr(), self.tensor.data, self.bytes) };
-        Ok(())
+        self.storage.borrow().write(|own| own.copy_from_slice(bytes))
     }
 
     /// Overwrites `target`, which has the same shape and dtype.
@@ -117,9 +118,7 @@ impl NDArray {
             return Err(Error::new("ShapeError", message));
         }
         target.require_room(self.bytes, target.bytes, "bytes")?;
-        // SAFETY: both sides have this many bytes, and `copy` lets them overlap.
-        unsafe { ptr::copy(self.tensor.data, target.tensor.data, self.bytes) };
-        Ok(())
+        self.storage.borrow().copy_to(&target.storage.borrow())
     }
 
     /// A new array with the same elements, on `device`.
@@ -129,13 +128,37 @@ impl NDArray {
         Ok(copy)
     }
 
-    pub(crate) fn data(&self) -> *mut u8 {
-        self.tensor.data
+    /// An output for compiled code to fill, and its `data`.
+    pub(crate) fn output(
+        shape: &[i64],
+        device: Device,
+        dtype: DataType,
+    ) -> Option<(Self, *mut u8)> {
+        let bytes = byte_count(shape, dtype)?;
+        let storage = if device.is_cpu() {
+            Storage::zeroed(bytes)
+        } else {
+            Storage::on_gpu(bytes, device).ok()
+        }?;
+        let data = storage.data;
+        Some((Self::over(storage, shape, device, dtype), data))
     }
 
-    pub(crate) fn to_c(&self) -> ffi::Value {
+    pub(crate) fn to_c(&self) -> Result<ffi::Value> {
+        self.move_to_device()?;
+        let data = self.storage.borrow().data;
+        self.tensor.set(ffi::Tensor::dense(data, self.device, self.dtype, &self.shape));
         let flags = if self.is_read_only { ffi::READ_ONLY } else { 0 };
-        ffi::Value { flags, ..ffi::Value::pointer(ffi::TAG_TENSOR, &self.tensor) }
+        Ok(ffi::Value { flags, ..ffi::Value::pointer(ffi::TAG_TENSOR, self.tensor.as_ptr()) })
+    }
+
+    fn move_to_device(&self) -> Result<()> {
+        if self.storage.borrow().device.device_type != self.device.device_type {
+            let moved = Storage::on_gpu(self.bytes, self.device)?;
+            self.storage.borrow().copy_to(&moved)?;
+            self.storage.replace(moved);
+        }
+        Ok(())
     }
 
     /// A view of a dense tensor of the library's, which must outlive the result.
@@ -145,31 +168,18 @@ impl NDArray {
             let tensor = &*value.payload.pointer.cast::<ffi::Tensor>();
             (tensor, ffi::slice(tensor.shape, tensor.ndim))
         };
-        let data = NonNull::new(tensor.data).unwrap_or(NonNull::dangling());
-        let mut array = Self::over(data, shape, tensor.device, tensor.dtype, None);
+        let bytes = byte_count(shape, tensor.dtype).unwrap_or(0);
+        // SAFETY: a dense tensor has that many bytes.
+        let storage = unsafe { Storage::lent(tensor.data, bytes, tensor.device) };
+        let mut array = Self::over(storage, shape, tensor.device, tensor.dtype);
         array.is_read_only = value.flags & ffi::READ_ONLY != 0;
         array
     }
 
-    fn over(
-        data: NonNull<u8>,
-        shape: &[i64],
-        device: Device,
-        dtype: DataType,
-        layout: Option<Layout>,
-    ) -> Self {
-        let shape = shape.to_vec();
-        let tensor = ffi::Tensor {
-            data: data.as_ptr(),
-            device,
-            ndim: shape.len().try_into().unwrap_or(i32::MAX),
-            dtype,
-            shape: shape.as_ptr(),
-            strides: ptr::null(),
-            byte_offset: 0,
-        };
-        let bytes = byte_count(&shape, dtype).unwrap_or(0);
-        Self { tensor, shape, bytes, layout, is_read_only: false }
+    fn over(storage: Storage, shape: &[i64], device: Device, dtype: DataType) -> Self {
+        let (shape, bytes) = (shape.to_vec(), byte_count(shape, dtype).unwrap_or(0));
+        let tensor = Cell::new(ffi::Tensor::dense(storage.data, device, dtype, &shape));
+        Self { storage: storage.into(), tensor, shape, dtype, device, bytes, is_read_only: false }
     }
 
     fn require(&self, dtype: DataType) -> Result<()> {
@@ -195,15 +205,6 @@ impl NDArray {
 
 fn byte_count(shape: &[i64], dtype: DataType) -> Option<usize> {
     shape.iter().try_fold(dtype.bytes(), |bytes, &size| bytes.checked_mul(size.try_into().ok()?))
-}
-
-impl Drop for NDArray {
-    fn drop(&mut self) {
-        if let Some(layout) = self.layout {
-            // SAFETY: `empty` allocated this memory, with this layout.
-            unsafe { alloc::dealloc(self.tensor.data, layout) }
-        }
-    }
 }
 
 impl fmt::Debug for NDArray {

@@ -167,15 +167,15 @@ pub(crate) fn with_c_values<T>(
     let mut strings =
         strings.iter().map(|text| ffi::Value::pointer(ffi::TAG_STRING, text.as_ptr()));
     let mut buffers = buffers.iter().map(|bytes| ffi::Value::pointer(ffi::TAG_BYTES, bytes));
-    let values: Vec<_> = arguments
+    let values = arguments
         .iter()
         .filter_map(|argument| match *argument {
-            Arg::Str(_) => strings.next(),
-            Arg::Bytes(_) => buffers.next(),
+            Arg::Str(_) => strings.next().map(Ok),
+            Arg::Bytes(_) => buffers.next().map(Ok),
             Arg::Array(array) => Some(array.to_c()),
-            other => Some(number_to_c(other)),
+            other => Some(Ok(number_to_c(other))),
         })
-        .collect();
+        .collect::<Result<Vec<_>>>()?;
     body(values.as_ptr(), count)
 }
 

@@ -17,6 +17,7 @@
 #define TS_GPU 0
 #endif
 
+typedef struct TSImport TSImport;
 typedef struct TSLane TSLane;
 typedef struct TSPool TSPool;
 typedef struct TSResidence TSResidence;
@@ -33,7 +34,7 @@ struct TSInstance {
   _Atomic(TSWeights*) retired_weights;
   TSSignal lock; /* guards the residences */
   TSResidence* residences;
-  TSDeviceCode* code; /* if it has replaced the library's */
+  _Atomic(TSImport*) code; /* the latest to have replaced the library's */
 };
 
 typedef struct TSBlock {

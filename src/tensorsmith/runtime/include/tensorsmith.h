@@ -179,8 +179,8 @@ typedef struct TSDevices {
   /* The forms of device code that the library holds, and then null. */
   const TSDeviceCode* (*code)(int32_t number);
 
-  /* Has `instance` run a copy of `code` instead, which must define the same kernels. No call may be
-   * running on `instance`. */
+  /* Has `instance` run a copy of `code` instead, which must define the same kernels. Calls that are
+   * running keep the code that they started with. */
   int32_t (*load_code)(TSInstance* instance, const TSDeviceCode* code);
 } TSDevices;
 

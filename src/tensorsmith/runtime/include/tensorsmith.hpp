@@ -8,6 +8,8 @@
 #ifndef TENSORSMITH_HPP
 #define TENSORSMITH_HPP
 
+#include "tensorsmith/device.hpp"
+#include "tensorsmith/error.hpp"
 #include "tensorsmith/executor.hpp"
 #include "tensorsmith/library.hpp"
 #include "tensorsmith/module.hpp"

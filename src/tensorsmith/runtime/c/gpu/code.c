@@ -26,9 +26,9 @@ static bool suits(const TSDeviceCode* code, const TSDeviceInfo* info) {
   return code->architecture <= 10 * info->version_major + info->version_minor;
 }
 
-int32_t ts_load_module(const TSInstance* instance, TSQueue* queue, void** module) {
-  const TSDeviceCode* codes = instance->code ? instance->code : ts_device_program.codes;
-  const TSDeviceCode* end = codes + (instance->code ? 1 : ts_device_program.code_count);
+int32_t ts_load_module(TSQueue* queue, const TSImport* import, void** module) {
+  const TSDeviceCode* codes = import ? &import->code : ts_device_program.codes;
+  const TSDeviceCode* end = codes + (import ? 1 : ts_device_program.code_count);
   const TSDeviceInfo* info = &queue->gpu->info;
   bool tried = false;
   TSText held = {""};
@@ -76,14 +76,12 @@ int32_t ts_replace_code(TSInstance* instance, const TSDeviceCode* code) {
                     "this code has no kernel '%s'; save it from the same build as the library",
                     name);
   }
-  if (!ts_workspaces_idle(instance)) {
-    return ts_raise(error, "RuntimeError", "cannot replace the code while a call is running");
-  }
-  TSDeviceCode* kept = calloc(1, sizeof *kept + code->size + 1);
+  TSImport* kept = calloc(1, sizeof *kept + code->size + 1);
   if (!kept) return ts_raise(error, "MemoryError", "cannot allocate %zu bytes", code->size);
-  *kept = (TSDeviceCode){format, code->architecture, kept + 1, code->size};
+  kept->code = (TSDeviceCode){format, code->architecture, kept + 1, code->size};
   memcpy(kept + 1, code->data, code->size);
-  ts_leave_gpus(instance);
-  instance->code = kept;
+  kept->older = atomic_load(&instance->code);
+  while (!atomic_compare_exchange_weak(&instance->code, &kept->older, kept)) {
+  }
   return 0;
 }

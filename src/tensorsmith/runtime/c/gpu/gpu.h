@@ -20,11 +20,23 @@ typedef struct TSDeviceWeights {
   int32_t users;
 } TSDeviceWeights;
 
+/* Code that replaces the library's. A call may still be running the older ones, so they stay. */
+struct TSImport {
+  TSImport* older;
+  TSDeviceCode code;
+};
+
+typedef struct TSModule {
+  struct TSModule* next;
+  const TSImport* code; /* null for the library's own */
+  void* handle;
+} TSModule;
+
 /* What an instance has put on one GPU. Its lock guards it. */
 struct TSResidence {
   TSResidence* next;
   TSGpu* gpu;
-  void* module;
+  TSModule* modules;
   TSDeviceWeights* weights; /* the latest */
 };
 
@@ -32,6 +44,7 @@ struct TSResidence {
 struct TSLane {
   TSLane* next;
   TSResidence* residence;
+  const TSModule* module;
   TSDeviceWeights* weights;
   TSLoadedKernel* kernels;         /* each is loaded at its first launch */
   TSDeviceBlocks pushed, reserved; /* by depth, and by slot */
@@ -79,7 +92,7 @@ int32_t ts_copy_places(TSQueue* queue, const TSPlace* from, const TSPlace* to);
 /* code.c */
 const TSDeviceCode* ts_embedded_code(int32_t number);
 int32_t ts_replace_code(TSInstance* instance, const TSDeviceCode* code);
-int32_t ts_load_module(const TSInstance* instance, TSQueue* queue, void** module);
+int32_t ts_load_module(TSQueue* queue, const TSImport* import, void** module);
 
 /* lanes.c */
 int32_t ts_open_lane(TSContext* context, TSGpu* gpu, void* stream);

@@ -99,13 +99,10 @@ static int32_t upload_weights(TSQueue* queue, TSResidence* residence, const void
   return -failed;
 }
 
-static int32_t move_in(const TSInstance* instance, TSLane* lane, const void* weights) {
+static int32_t take_weights(TSLane* lane, const void* weights) {
   TSResidence* residence = lane->residence;
   drop_weights(&lane->queue, lane->weights);
   lane->weights = NULL;
-  if (!residence->module && ts_device_program.kernel_count) {
-    TS_TRY(ts_load_module(instance, &lane->queue, &residence->module));
-  }
   if (!residence->weights || residence->weights->serial != ts_weights_serial(weights)) {
     TS_TRY(upload_weights(&lane->queue, residence, weights));
   }
@@ -114,14 +111,44 @@ static int32_t move_in(const TSInstance* instance, TSLane* lane, const void* wei
   return 0;
 }
 
+static void unload_kernels(TSLane* lane) {
+  for (int32_t i = 0; i < ts_device_program.kernel_count; ++i) {
+    if (lane->kernels[i].handle) ts_driver.unload_kernel(lane->kernels[i].handle);
+    lane->kernels[i].handle = NULL;
+  }
+}
+
+static int32_t take_module(TSLane* lane, const TSImport* code) {
+  TSModule *latest = lane->residence->modules, *module = latest;
+  while (module && module->code != code) module = module->next;
+  if (!module) {
+    if (!(module = malloc(sizeof *module))) {
+      return ts_raise(lane->queue.error, "MemoryError", "cannot allocate a record");
+    }
+    *module = (TSModule){latest, code, NULL};
+    if (ts_load_module(&lane->queue, code, &module->handle)) {
+      free(module);
+      return -1;
+    }
+    lane->residence->modules = module;
+  }
+  unload_kernels(lane);
+  lane->module = module;
+  return 0;
+}
+
 int32_t ts_prepare_lane(TSContext* context, TSFrame* frame) {
   TSInstance* instance = context->workspace->instance;
   TSLane* lane = context->workspace->lane;
-  if (!lane->weights || lane->weights->serial != ts_weights_serial(frame->weights)) {
+  const TSImport* code = atomic_load(&instance->code);
+  bool has_code = !ts_device_program.kernel_count || (lane->module && lane->module->code == code);
+  bool has_weights = lane->weights && lane->weights->serial == ts_weights_serial(frame->weights);
+  if (!has_code || !has_weights) {
     lock_instance(instance);
-    int32_t status = move_in(instance, lane, frame->weights);
+    bool failed = (!has_code && take_module(lane, code)) ||
+                  (!has_weights && take_weights(lane, frame->weights));
     unlock_instance(instance);
-    TS_TRY(status);
+    TS_TRY(failed);
   }
   frame->device_weights = (TSMemory){lane->weights->handle, 0};
   return 0;
@@ -131,9 +158,7 @@ int32_t ts_prepare_lane(TSContext* context, TSFrame* frame) {
 static void free_lane(TSLane* lane, TSQueue* queue) {
   if (queue) {
     await_fence(lane, queue);
-    for (int32_t i = 0; i < ts_device_program.kernel_count; ++i) {
-      if (lane->kernels[i].handle) ts_driver.unload_kernel(lane->kernels[i].handle);
-    }
+    unload_kernels(lane);
     ts_release_blocks(queue, &lane->pushed);
     ts_release_blocks(queue, &lane->reserved);
     ts_release_blocks(queue, &lane->staged);
@@ -158,7 +183,11 @@ static void free_residence(TSInstance* instance, TSResidence* residence, TSQueue
     free_lane(lane, queue);
   }
   drop_weights(queue, residence->weights);
-  if (queue && residence->module) ts_driver.unload(queue, residence->module);
+  for (TSModule *module = residence->modules, *next; module; module = next) {
+    next = module->next;
+    if (queue) ts_driver.unload(queue, module->handle);
+    free(module);
+  }
   free(residence);
 }
 
@@ -171,6 +200,8 @@ void ts_leave_gpus(TSInstance* instance) {
     free_residence(instance, residence, began ? &queue : NULL);
     if (began) ts_driver.end(&queue);
   }
-  free(instance->code);
-  instance->code = NULL;
+  for (TSImport *code = atomic_exchange(&instance->code, NULL), *older; code; code = older) {
+    older = code->older;
+    free(code);
+  }
 }

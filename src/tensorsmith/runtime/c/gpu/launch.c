@@ -59,7 +59,7 @@ static int32_t launch_on_lane(TSLane* lane, int32_t number, TSLaunch launch) {
   TSLoadedKernel* loaded = &lane->kernels[number];
   TS_TRY(check_limits(queue, kernel, &launch));
   if (!loaded->handle) {
-    TS_TRY(ts_driver.load_kernel(queue, lane->residence->module, kernel->name, loaded));
+    TS_TRY(ts_driver.load_kernel(queue, lane->module->handle, kernel->name, loaded));
   }
   int64_t threads = launch.block[0] * launch.block[1] * launch.block[2];
   if (threads > loaded->max_threads) {

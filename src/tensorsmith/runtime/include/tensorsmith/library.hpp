@@ -17,6 +17,7 @@ struct Instance {
                                  ", expected " + std::to_string(TS_ABI_VERSION));
     }
     TSOptions options = {sizeof options, threads, serve, nullptr};
+    driver = Driver::offer(library, file);
     check(library->create(&options, &handle));
   }
   Instance(const Instance&) = delete;
@@ -34,6 +35,7 @@ struct Instance {
 
   std::shared_ptr<void> file;
   const TSLibrary* library;
+  std::shared_ptr<Driver> driver;  // null for the CPU
   TSInstance* handle = nullptr;
 };
 
@@ -64,16 +66,20 @@ struct CompiledFunction : Callable {
   }
 
   Value call(const Value* arguments, size_t count) const override {
-    call_with(CValues(arguments, count), nullptr);
+    call_with(CValues(arguments, count), nullptr, {TS_CPU, 0});
     return {};
   }
 
   std::vector<Tensor> run(const std::vector<Value>& inputs) const override {
-    std::map<int32_t, Tensor> made;
+    Outputs made;
+    for (const Value& input : inputs) {
+      if (!instance->driver || !input.is<Tensor>() || made.device.type != TS_CPU) continue;
+      made.device = input.as<Tensor>().device();
+    }
     TSAllocator allocator = {allocate, &made};
-    call_with(CValues(inputs.data(), inputs.size()), &allocator);
+    call_with(CValues(inputs.data(), inputs.size()), &allocator, made.device);
     std::vector<Tensor> outputs;
-    for (const auto& entry : made) outputs.push_back(entry.second);
+    for (const auto& entry : made.tensors) outputs.push_back(entry.second);
     return outputs;
   }
 
@@ -95,16 +101,27 @@ struct CompiledFunction : Callable {
     return shapes;
   }
 
-  void call_with(CValues&& values, const TSAllocator* allocator) const {
+  struct Outputs {
+    TSDevice device = {TS_CPU, 0};
+    std::map<int32_t, Tensor> tensors;
+  };
+
+  // `device` is where `allocator` allocates.
+  void call_with(CValues&& values, const TSAllocator* allocator, TSDevice device) const {
+    const TSLibrary* library = instance->library;
+    TSCallOptions options = {sizeof options, device.index, nullptr, allocator, true};
     instance->check(
-        instance->library->call(instance->handle, number, values.data(), values.count, allocator));
+        device.type == TS_CPU
+            ? library->call(instance->handle, number, values.data(), values.count, allocator)
+            : library->devices->call(instance->handle, number, values.data(), values.count, &options));
   }
 
-  static void* allocate(void* made, int32_t output, TSDataType dtype, int32_t ndim,
+  static void* allocate(void* user, int32_t output, TSDataType dtype, int32_t ndim,
                         const int64_t* shape) noexcept {
     try {
-      Tensor tensor = Tensor::empty(Shape(shape, shape + ndim), dtype);
-      static_cast<std::map<int32_t, Tensor>*>(made)->insert_or_assign(output, tensor);
+      Outputs& made = *static_cast<Outputs*>(user);
+      Tensor tensor = Tensor::empty(Shape(shape, shape + ndim), dtype, made.device);
+      made.tensors.insert_or_assign(output, tensor);
       return tensor.view().data;
     } catch (...) {
       return nullptr;  // the library reports which output it was
@@ -232,6 +249,12 @@ inline void Module::load_params(Bytes params) const {
   } else {
     instance_->check(instance_->library->load_params(instance_->handle, params.data, params.size));
   }
+}
+
+inline void Module::load_code(const std::string& format, Bytes code) const {
+  if (!instance_->driver) throw Error("ValueError", "a library for the CPU takes no device code");
+  TSDeviceCode record = {format.c_str(), 0, code.data, code.size};
+  instance_->check(instance_->driver->devices->load_code(instance_->handle, &record));
 }
 
 inline std::string Module::description() const { return instance_->library->describe(); }

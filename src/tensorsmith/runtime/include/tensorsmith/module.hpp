@@ -72,6 +72,9 @@ class Module {
   // Takes the contents of a .params file.
   void load_params(Bytes params) const;
 
+  // Replaces a GPU library's device code by the contents of a file, in a format such as "ptx".
+  void load_code(const std::string& format, Bytes code) const;
+
   // The library's description, as JSON.
   std::string description() const;
 
@@ -241,7 +244,7 @@ class Function {
     return callable_->call(arguments.data(), arguments.size());
   }
 
-  // Takes the inputs only, and gives new tensors.
+  // Takes the inputs only, and gives new tensors. If an input is on a GPU, so are they.
   std::vector<Tensor> run(const std::vector<Value>& inputs) const { return callable_->run(inputs); }
 
   // The shapes that `run` would give, with -1 for a size that depends on data.

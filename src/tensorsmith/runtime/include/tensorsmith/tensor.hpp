@@ -1,30 +1,17 @@
-// Errors, element types and tensors. Include <tensorsmith.hpp> rather than this file.
+// Element types and tensors. Include <tensorsmith.hpp> rather than this file.
 #ifndef TENSORSMITH_TENSOR_HPP
 #define TENSORSMITH_TENSOR_HPP
 
 #include <cstring>
 #include <memory>
 #include <new>
-#include <stdexcept>
 #include <string>
 #include <type_traits>
 #include <vector>
 
-#include "../tensorsmith.h"
+#include "device.hpp"
 
 namespace tensorsmith {
-
-class Error : public std::runtime_error {
- public:
-  Error(const std::string& kind, const std::string& message)
-      : std::runtime_error(message), kind_(std::make_shared<std::string>(kind)) {}
-
-  // The name of a Python exception, such as "ValueError".
-  const std::string& kind() const { return *kind_; }
-
- private:
-  std::shared_ptr<const std::string> kind_;  // copying an exception must not throw
-};
 
 struct DataType : TSDataType {
   DataType(TSDataType type) : TSDataType(type) {}
@@ -76,8 +63,8 @@ class Tensor {
   explicit Tensor(const TSTensor& view, bool is_read_only = false, std::shared_ptr<void> owner = {})
       : state_(std::make_shared<State>(view, is_read_only, std::move(owner))) {}
 
-  // A dense tensor whose elements are not set.
-  static Tensor empty(const Shape& shape, DataType dtype) {
+  // A dense tensor whose elements are not set. A GPU needs a library for it to be loaded.
+  static Tensor empty(const Shape& shape, DataType dtype, TSDevice device = {TS_CPU, 0}) {
     size_t bytes = dtype.bytes();
     for (int64_t size : shape) {
       if (size < 0) throw Error("ShapeError", "a size is " + std::to_string(size));
@@ -85,6 +72,7 @@ class Tensor {
       if (!fits) throw Error("MemoryError", "cannot allocate a tensor that large");
       bytes *= static_cast<size_t>(size);
     }
+    if (device.type != TS_CPU) return on_gpu(shape, dtype, device, bytes);
     void* data = operator new(bytes, detail::cache_line, std::nothrow);
     if (!data) throw Error("MemoryError", "cannot allocate " + std::to_string(bytes) + " bytes");
     auto release = [](void* memory) { operator delete(memory, detail::cache_line); };
@@ -92,8 +80,8 @@ class Tensor {
   }
 
   template <typename T>
-  static Tensor empty(const Shape& shape) {
-    return empty(shape, DataType::of<T>());
+  static Tensor empty(const Shape& shape, TSDevice device = {TS_CPU, 0}) {
+    return empty(shape, DataType::of<T>(), device);
   }
 
   // A view of the caller's row-major elements, read-only if they are const.
@@ -156,6 +144,7 @@ class Tensor {
   const TSTensor& view() const { return state_->view; }
   const Shape& shape() const { return state_->shape; }
   DataType dtype() const { return view().dtype; }
+  TSDevice device() const { return view().device; }
   bool is_read_only() const { return state_->is_read_only; }
   bool is_dense() const { return !view().strides; }
 
@@ -180,15 +169,23 @@ class Tensor {
 
   template <typename T>
   std::vector<T> to_vector() const {
-    Tensor source = is_dense() ? *this : clone();
+    Tensor source = is_dense() && device().type == TS_CPU ? *this : to({TS_CPU, 0});
     const T* first = source.data<const T>();
     return std::vector<T>(first, first + size());
   }
 
   // A dense copy.
-  Tensor clone() const {
-    Tensor copy = empty(shape(), dtype());
-    if (size()) gather(0, first_element(), copy.first_element());
+  Tensor clone() const { return to(device()); }
+
+  // A dense copy on `target`.
+  Tensor to(TSDevice target) const {
+    Tensor copy = empty(shape(), dtype(), target);
+    if (target.type != TS_CPU || device().type != TS_CPU) {
+      auto driver = detail::Driver::of(target.type == TS_CPU ? device() : target);
+      driver->check(driver->devices->copy(&view(), &copy.view(), nullptr));
+    } else if (size()) {
+      gather(0, first_element(), copy.first_element());
+    }
     return copy;
   }
 
@@ -217,6 +214,15 @@ class Tensor {
 
   static TSTensor dense(void* data, const Shape& shape, DataType dtype) {
     return {data, {TS_CPU, 0}, static_cast<int32_t>(shape.size()), dtype, shape.data(), nullptr, 0};
+  }
+
+  static Tensor on_gpu(const Shape& shape, DataType dtype, TSDevice device, size_t bytes) {
+    auto driver = detail::Driver::of(device);
+    TSTensor view = dense(nullptr, shape, dtype);
+    view.device = device;
+    driver->check(driver->devices->allocate(device.index, bytes, &view.data));
+    auto release = [driver, device](void* data) { driver->devices->release(device.index, data); };
+    return Tensor(view, false, std::shared_ptr<void>(view.data, release));
   }
 
   char* first_element() const {
