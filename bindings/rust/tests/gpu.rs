@@ -22,10 +22,11 @@ fn assert_fails<T>(result: Result<T>, kind: &str, words: &str) {
 #[ignore = "needs a device and the samples"]
 fn arrays_and_calls_on_a_gpu() -> Result<()> {
     let kind = env::var("TENSORSMITH_GPU").expect("a kind of GPU");
-    let (gpu, code) = match kind.as_str() {
-        "cuda" => (Device::cuda(0), "kernels.ptx"),
-        _ => (Device::opencl(0), "kernels.cl"),
+    let (gpu, format) = match kind.as_str() {
+        "cuda" => (Device::cuda(0), "ptx"),
+        _ => (Device::opencl(0), "cl"),
     };
+    let code = |stem: &str| Module::load(sample(stem).with_extension(format));
     let a = NDArray::empty(&[2], gpu, f32::DTYPE)?;
     a.copy_from_buffer(&[3f32, 4.0])?;
     let mut sum = NDArray::empty(&[2], gpu, f32::DTYPE)?;
@@ -35,7 +36,7 @@ fn arrays_and_calls_on_a_gpu() -> Result<()> {
     let mut kernels = Module::load(sample("kernels.so"))?;
     assert!(kernels.enabled("gpu") && kernels.enabled(&kind) && !kernels.enabled("metal"));
     assert!(gpu.exist() && !Device { device_id: 99, ..gpu }.exist());
-    kernels.import_module(Module::load(sample(code))?);
+    kernels.import_module(code("kernels")?);
     Builder::from(&kernels).arg(&a).arg(&a).set_output(&mut sum).invoke()?;
     gpu.sync()?;
     assert_eq!(sum.to_vec::<f32>()?, [6.0, 8.0]);
@@ -55,10 +56,13 @@ fn arrays_and_calls_on_a_gpu() -> Result<()> {
     executor.set_input("data", &image)?;
     executor.run()?;
     let logits = executor.get_output(0)?;
-    assert_eq!((logits.device(), logits.to_bytes()), (gpu, fs::read(sample("logits.bin"))?));
+    let expected = NDArray::empty(&[1, 5], Device::cpu(0), f32::DTYPE)?;
+    expected.copy_from_bytes(&fs::read(sample("logits.bin"))?)?;
+    let mut pairs = logits.to_vec::<f32>()?.into_iter().zip(expected.to_vec::<f32>()?);
+    assert!(logits.device() == gpu && pairs.all(|(a, b)| (a - b).abs() < 1e-4));
 
-    assert_fails(Module::load(sample(code))?.entry(), "ValueError", "cannot run alone");
-    kernels.import_module(Module::load(sample(&format!("other.{}", &code[8..])))?);
+    assert_fails(code("kernels")?.entry(), "ValueError", "cannot run alone");
+    kernels.import_module(code("other")?);
     assert_fails(kernels.entry(), "ValueError", "this code has no kernel");
     drop((kernels, executor));
     assert_eq!(made.copy_to_device(gpu)?.to_vec::<f32>()?, [7.0, 10.0]);

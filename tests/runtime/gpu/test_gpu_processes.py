@@ -1,0 +1,99 @@
+"""What needs a process of its own: missing drivers, deployment, fork and exit."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from emulation.backends import on
+
+PRELUDE = """
+import os, sys, numpy as np, tensorsmith as ts
+x = np.float32([1, 2])
+
+def failure(attempt):
+    try:
+        attempt()
+    except ts.Error as error:
+        return f"{type(error).__name__}: {error}"
+"""
+
+
+def python(script, *arguments, **environment):
+    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + script, *arguments]
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.splitlines()
+
+
+@on("opencl", "cuda-forward", "metal-forward")
+def test_a_missing_or_foreign_driver(gpu_backend, folder):
+    script = """
+device, module = getattr(ts, sys.argv[1])(), ts.load_module(sys.argv[2])
+print(device.exist, failure(lambda: ts.tensor(x, device)), failure(lambda: module(x, x)), sep="\\n")
+os.environ[f"TENSORSMITH_{sys.argv[1].upper()}_DRIVER"] = "libm.so.6"
+print(device.exist, failure(lambda: module(x, x)))
+"""
+    kind = gpu_backend.target
+    variable = f"TENSORSMITH_{kind.upper()}_DRIVER"
+    missing = (
+        f"ExecutionError: there is no {kind} driver: cannot load missing.so; "
+        f"install one, or set {variable} to its path"
+    )
+    *lines, foreign = python(script, kind, folder / "kernels.so", **{variable: "missing.so"})
+    assert lines == ["False", missing, missing]
+    assert foreign.startswith(f"False ExecutionError: the {kind} driver is too old: it has no ")
+
+
+@on("opencl")
+def test_a_driver_without_devices(folder, tmp_path):
+    script = "m = ts.load_module(sys.argv[1]); print(ts.opencl().exist, failure(lambda: m(x, x)))"
+    assert python(script, folder / "kernels.so", OCL_ICD_VENDORS=str(tmp_path)) == [
+        "False ExecutionError: the opencl driver has no device"
+    ]
+
+
+@on("opencl")
+def test_deployment_fork_and_exit(folder):
+    script = """
+sys.modules["tensorsmith.driver"] = None
+print(failure(lambda: ts.tensor(x, ts.opencl())))
+module = ts.load_module(sys.argv[1])
+
+def in_a_child():
+    sys.stdout.flush()
+    if not (child := os.fork()):
+        print(failure(lambda: print(module(x, x))), flush=True)
+        globals().pop("module"), globals().pop("there", None)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+in_a_child()
+there = ts.tensor(x, ts.opencl())
+print(module(there, x).numpy())
+in_a_child()
+print(module(there, there).numpy())
+"""
+    unreachable, *lines, forked, last = python(script, folder / "kernels.so")
+    assert "only a library that was compiled for opencl can reach opencl; load one" in unreachable
+    assert [*lines, last] == ["[2. 4.]", "None", "[2. 4.]", "[2. 4.]"]
+    assert "cannot be used in a process that was forked after its first use" in forked
+
+
+@on("opencl")
+def test_libraries_unload_and_tensors_outlive_them(folder):
+    script = """
+for _ in range(3):
+    ts.load_module(sys.argv[1])(x, x)
+    print(sys.argv[1] in open("/proc/self/maps").read())
+there = ts.load_module(sys.argv[1])(ts.tensor(x, ts.opencl()), x)
+print(there.numpy())
+"""
+    assert python(script, folder / "kernels.so") == ["False"] * 3 + ["[2. 4.]"]
+
+
+@pytest.mark.slow
+@on("opencl")
+def test_a_device_is_reachable_before_any_library(gpu_backend):
+    assert python("print(ts.opencl().exist, ts.tensor(x, ts.opencl()).numpy())") == ["True [1. 2.]"]
