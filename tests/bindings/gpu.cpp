@@ -23,7 +23,8 @@ static void tensors() {
   FAILS("ValueError", "not on the CPU", made.data<float>());
   FAILS("ValueError", "there is no device", a.to({gpu.type, 99}));
   FAILS("MemoryError", "out of device memory", ts::Tensor::empty<float>({1ll << 50}, gpu));
-  FAILS("ValueError", "no kernel", kernels->load_code(format, ts::Bytes(contents("other." + format))));
+  FAILS("ValueError", "no kernel",
+        kernels->load_code(format, ts::Bytes(contents("other." + format))));
   kernels.reset();
   CHECK(made.device().type == gpu.type && made.clone().to_vector<float>() == Floats{16, 12});
 }

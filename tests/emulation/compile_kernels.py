@@ -19,6 +19,10 @@ HEADS = {
 }
 SHARED = {".cu": r"\b__shared__\b", ".metal": r"\bthreadgroup\b(?= \w+ \w+\[)"}
 BUILT_INS = {"threadgroup_position_in_grid": "block", "thread_position_in_threadgroup": "item"}
+# The sanitizer checks the alignment of a structure only where it is not copied as mere bytes.
+LANES = "T lanes[N];"
+CHECKED_LANES = """T lanes[N];
+void operator=(const TSVector& other) { for (int i = 0; i < N; ++i) lanes[i] = other.lanes[i]; }"""
 FLAGS = """-x c++ -std=c++14 -O1 -fPIC -nostdinc -fno-exceptions -fno-rtti -fno-strict-aliasing
 -ffp-contract=off -fno-math-errno -Wno-unknown-attributes -Wno-unknown-pragmas
 -fsanitize=alignment,array-bounds -fsanitize-trap=all"""
@@ -58,7 +62,7 @@ def as_cpp(source, suffix):
 
 
 def main(zig, folder, path):
-    cpp = as_cpp(path.read_text(), path.suffix)
+    cpp = as_cpp(path.read_text().replace(LANES, CHECKED_LANES), path.suffix)
     headers = [header.read_text() for header in sorted(INCLUDE.iterdir())]
     key = hashlib.sha256("".join([cpp, FLAGS, *headers]).encode()).hexdigest()[:32]
     library = folder / f"{key}.so"

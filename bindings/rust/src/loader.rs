@@ -10,7 +10,7 @@ use std::{env, mem};
 use crate::{ffi, Error, Result};
 
 const FORMAT_VERSION: u64 = 1;
-const MAGIC: &[u8] = b"\x89tensorsmith\r\n\x1a\n";
+pub const MAGIC: &[u8] = b"\x89tensorsmith\r\n\x1a\n";
 const RECORD_HEADER: u64 = 32;
 const RTLD_NOW_AND_LOCAL: c_int = if cfg!(target_vendor = "apple") { 6 } else { 2 };
 

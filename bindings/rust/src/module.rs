@@ -8,6 +8,7 @@ use std::{fmt, fs};
 use crate::executor::Executor;
 use crate::function::Body;
 use crate::instance::Instance;
+use crate::loader::MAGIC;
 use crate::{Arg, Device, Error, Function, NDArray, Result};
 
 const CODE_FORMATS: [&str; 5] = ["ptx", "cubin", "cl", "metal", "metallib"];
@@ -43,9 +44,13 @@ impl Module {
         let suffix = path.extension().unwrap_or_default();
         let unreadable =
             |error| Error::new("OSError", format!("{} cannot be read: {error}", path.display()));
-        let content = match CODE_FORMATS.into_iter().find(|format| suffix == *format) {
-            Some(format) => Content::Code(format, fs::read(path).map_err(unreadable)?.into()),
-            None => Content::Library(Arc::new(Instance::load(path, threads)?)),
+        let format = CODE_FORMATS.into_iter().find(|format| suffix == *format);
+        let content = match format.map(|format| (format, fs::read(path))) {
+            Some((_, Err(error))) => return Err(unreadable(error)),
+            Some((format, Ok(code))) if !code.windows(MAGIC.len()).any(|part| part == MAGIC) => {
+                Content::Code(format, code.into())
+            }
+            _ => Content::Library(Arc::new(Instance::load(path, threads)?)),
         };
         Ok(Self { content, executor: None, imports: Vec::new() })
     }

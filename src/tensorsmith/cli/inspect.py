@@ -49,5 +49,7 @@ def _report(description: dict[str, Any], size: int) -> Iterator[str]:
         shared, private = function["workspace_bytes"], function["workspace_bytes_per_thread"]
         if shared is None or private is None:
             yield "  memory   depends on the sizes of the inputs"
+        elif "device" in target:
+            yield f"  memory   {format_bytes(shared)} a call, on the device"
         else:
             yield f"  memory   {format_bytes(shared)} a call, and {format_bytes(private)} a thread"

@@ -27,7 +27,7 @@ def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dic
             "features": list(target.processor.features),
             **({"device": target.kind} if target.gpu else {}),
         },
-        "functions": [_function(entry, program) for entry in program.entries],
+        "functions": [_function(entry, program, target) for entry in program.entries],
         "weight_bytes": program.weights.nbytes if program.weights else 0,
         "source": dict(source),
     }
@@ -40,10 +40,10 @@ class _OwnNames(Names):
         return wish
 
 
-def _function(entry: Entry, program: Program) -> dict[str, Any]:
+def _function(entry: Entry, program: Program, target: Target) -> dict[str, Any]:
     outputs = set(entry.outputs)
     numbered = list(enumerate(entry.parameters))
-    shared, private = _workspace(entry, program)
+    shared, private = _workspace(entry, program, target)
     printer = Printer(_OwnNames())
     printer.exprs(p for p in entry.parameters if isinstance(p, Var))  # Scalars keep their names.
     return {
@@ -67,7 +67,7 @@ def _parameter(parameter: Buffer | Var, position: int, printer: Printer) -> dict
     return {"name": parameter.name, "dtype": dtype, "shape": shape, "position": position}
 
 
-def _workspace(entry: Entry, program: Program) -> tuple[int | None, int | None]:
+def _workspace(entry: Entry, program: Program, target: Target) -> tuple[int | None, int | None]:
     """Bytes that one call takes, and that each thread adds. None depends on the call's sizes.
 
     The runtime keeps a block for each depth of nested allocation, as large as its largest use.
@@ -79,7 +79,7 @@ def _workspace(entry: Entry, program: Program) -> tuple[int | None, int | None]:
     while pending:
         stmt, in_task, depth = pending.pop()
         match stmt:
-            case Allocate(buffer) if not on_stack(buffer):
+            case Allocate(buffer) if target.gpu or not on_stack(buffer):
                 uses[in_task].setdefault(depth, []).append(normal(buffer.nbytes))
                 depth += 1
             case Reserve():

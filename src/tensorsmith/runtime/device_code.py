@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tensorsmith.errors import ArgumentError, LibraryError
 from tensorsmith.files import StrPath, open_file
 from tensorsmith.runtime import abi
+from tensorsmith.runtime.description import MAGIC
 from tensorsmith.runtime.loader import Instance
 
 SOURCES = ("cu", "cl", "metal")
@@ -40,12 +41,15 @@ def choose(codes: Sequence[Code], formats: Sequence[str]) -> Code:
     )
 
 
-def read_file(path: StrPath) -> Code:
+def read_file(path: StrPath) -> Code | None:
+    """None unless the suffix is that of device code, and the file is no library."""
+    if not isinstance(path, str | os.PathLike) or format_of(path) not in LOADABLE:
+        return None
     with open_file(path) as file:
         data = file.read()
     if not data:
         raise LibraryError(f"{path} is empty")
-    return Code(format_of(path), 0, data)
+    return None if MAGIC in data else Code(format_of(path), 0, data)
 
 
 def read_library(table: abi.Devices) -> list[Code]:

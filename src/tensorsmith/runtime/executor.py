@@ -16,7 +16,7 @@ import numpy as np
 from tensorsmith.errors import ArgumentTypeError, UnknownNameError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
-from tensorsmith.runtime.gpu import Memory
+from tensorsmith.runtime.gpu import Memory, drivers
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
@@ -38,6 +38,7 @@ class GraphExecutor:
         if not isinstance(device_type, int) or not isinstance(device_id, int):
             raise ArgumentTypeError("expected a device's type and index, such as 1 and 0")
         text = graph.encode(errors="replace") if isinstance(graph, str) else graph
+        drivers.claim(module._image.device)
         self._instance = instance = module._image.instance
         self._handle = ctypes.c_void_p()
         self._lock = threading.RLock()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorsmith.errors import LibraryError, OutOfMemoryError, ToolchainError
+from tensorsmith.errors import ExecutionError, LibraryError, OutOfMemoryError, ToolchainError
 from tensorsmith.runtime import abi, dlpack
 from tensorsmith.runtime.gpu_driver import Driver, require_driver
 from tensorsmith.runtime.loader import Instance
@@ -31,6 +32,15 @@ class Drivers:
         self._offered: weakref.WeakKeyDictionary[Loadable, str] = weakref.WeakKeyDictionary()
         self._chosen: dict[int, Driver] = {}
         self._choosing = threading.RLock()
+        self._processes: dict[str, int] = {}
+
+    def claim(self, kind: str) -> None:
+        """A library notices a fork only after its own first use, and a driver would just hang."""
+        if kind != "cpu" and self._processes.setdefault(kind, os.getpid()) != os.getpid():
+            raise ExecutionError(
+                f"{kind} cannot be used in a process that was forked after its first use",
+                hint="fork earlier, or spawn the process",
+            )
 
     def offer(self, library: Loadable, kind: str) -> None:
         with self._choosing:
@@ -47,6 +57,7 @@ class Drivers:
 
     def _load(self, kind: str) -> Instance:
         require_driver(kind)
+        self.claim(kind)
         for library in [one for one, offered in self._offered.items() if offered == kind]:
             with suppress(LibraryError):  # It may be for another machine.
                 return library.instance

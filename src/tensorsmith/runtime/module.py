@@ -82,6 +82,7 @@ class Function:
 
     @cached_property
     def _builtin(self) -> Callable[..., Any]:
+        drivers.claim(self._image.device)
         dtypes = [output.dtype for output in self.outputs]
         return builtin(self._image.instance, self._number, dtypes)
 
@@ -143,6 +144,7 @@ class Function:
 
     def _time(self, plan: Plan, device: Device, *given: Any) -> Timings:
         signature, instance = self._signature, self._image.instance
+        drivers.claim(self._image.device)
         given = tuple(self._with_defaults(given))
         if device.device_id and device.device_type != abi.CPU:
             # The library would take host tensors to its first GPU.
@@ -335,8 +337,8 @@ def load_module(path: StrPath, *, threads: int | None = None) -> Module:
 
     A file of device code, such as kernels.ptx, gives a module for `import_module`.
     """
-    if device_code.format_of(path) in device_code.LOADABLE:
-        return DeviceModule([device_code.read_file(path)])
+    if code := device_code.read_file(path):
+        return DeviceModule([code])
     module = Module(open_file(path), path, threads)
     _ = module.threads  # A library that cannot run here fails now, not at the first call.
     return module

@@ -1,6 +1,8 @@
 """What needs a process of its own: missing drivers, deployment, fork and exit."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 
@@ -55,7 +57,7 @@ def test_a_driver_without_devices(folder, tmp_path):
 
 
 @on("opencl")
-def test_deployment_fork_and_exit(folder):
+def test_deployment_fork_and_exit(folder, tmp_path):
     script = """
 sys.modules["tensorsmith.driver"] = None
 print(failure(lambda: ts.tensor(x, ts.opencl())))
@@ -65,6 +67,7 @@ def in_a_child():
     sys.stdout.flush()
     if not (child := os.fork()):
         print(failure(lambda: print(module(x, x))), flush=True)
+        print(failure(lambda: ts.load_module(sys.argv[2])(x, x)), flush=True)
         globals().pop("module"), globals().pop("there", None)
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
@@ -75,10 +78,12 @@ print(module(there, x).numpy())
 in_a_child()
 print(module(there, there).numpy())
 """
-    unreachable, *lines, forked, last = python(script, folder / "kernels.so")
+    second = shutil.copy(folder / "kernels.so", tmp_path / "a_library.cl")
+    unreachable, *lines, forked, other, last = python(script, folder / "kernels.so", second)
     assert "only a library that was compiled for opencl can reach opencl; load one" in unreachable
-    assert [*lines, last] == ["[2. 4.]", "None", "[2. 4.]", "[2. 4.]"]
+    assert [*lines, last] == ["[2. 4.]", "None", "None", "[2. 4.]", "[2. 4.]"]
     assert "cannot be used in a process that was forked after its first use" in forked
+    assert other == forked
 
 
 @on("opencl")
@@ -97,3 +102,11 @@ print(there.numpy())
 @on("opencl")
 def test_a_device_is_reachable_before_any_library(gpu_backend):
     assert python("print(ts.opencl().exist, ts.tensor(x, ts.opencl()).numpy())") == ["True [1. 2.]"]
+
+
+@on("cuda-forward")
+def test_inspect_names_the_device(folder):
+    script = "from tensorsmith.cli.main import main; main()"
+    lines = python(script, "inspect", folder / "apart.so", TENSORSMITH_CUDA_DRIVER="missing.so")
+    assert "device     cuda" in lines
+    assert re.fullmatch(r"  memory   [1-9].* a call, on the device", lines[-1])

@@ -109,6 +109,19 @@ def test_a_hosts_metal_queues(gpu_backend, kernels, device):
 
 
 @on("metal-forward")
+def test_a_metallib_replaces_the_source(folder, tmp_path):
+    module, path = ts.load_module(folder / "kernels.so"), tmp_path / "kernels.metallib"
+    source = (folder / "kernels.metal").read_bytes()
+    path.write_bytes(source)
+    module.import_module(ts.load_module(path))
+    with pytest.raises(RuntimeError, match=r"cannot load the metallib on .*\nInvalid library file"):
+        module(X, X)
+    path.write_bytes(b"MTLB" + source)
+    module.import_module(ts.load_module(path))
+    assert_array_equal(module(X, X), 2 * X)
+
+
+@on("metal-forward")
 def test_a_private_metal_buffer(gpu_backend, kernels, device):
     buffer = from_metal(gpu_backend, "newBufferWithLength:options:", X.nbytes, 2 << 4)
     x, expected = wrap(buffer, device).copyfrom(X), X[::-1].copy()

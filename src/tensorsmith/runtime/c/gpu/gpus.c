@@ -54,11 +54,19 @@ static void note_exit(void* unused) {
 
 static void watch_for_exit(void) { __cxa_atexit(note_exit, NULL, &is_exiting); }
 
-static void stop_watching_for_exit(void) { __cxa_finalize(&is_exiting); }
+/* Whether this is known to be an unload. */
+static bool stop_watching_for_exit(void) {
+  bool is_unload = !atomic_load(&is_exiting);
+  __cxa_finalize(&is_exiting);
+  return is_unload;
+}
 #else
 static void watch_for_exit(void) {}
 
-static void stop_watching_for_exit(void) {}
+static bool stop_watching_for_exit(void) {
+  atomic_store(&is_exiting, true);
+  return false;
+}
 #endif
 
 static bool is_forked(void) {
@@ -152,9 +160,8 @@ int32_t ts_begin_queue(TSQueue* queue, TSGpu* gpu, void* stream, TSError* error)
 }
 
 void ts_stop_driver(void) {
-  bool is_usable = ts_driver_is_usable();
-  stop_watching_for_exit();
-  for (TSGpu *gpu = is_usable ? atomic_exchange(&gpus, NULL) : NULL, *next; gpu; gpu = next) {
+  if (!stop_watching_for_exit() || is_forked()) return;
+  for (TSGpu *gpu = atomic_exchange(&gpus, NULL), *next; gpu; gpu = next) {
     next = gpu->next;
     ts_driver.close(gpu);
     free(gpu);

@@ -113,7 +113,8 @@ struct CompiledFunction : Callable {
     instance->check(
         device.type == TS_CPU
             ? library->call(instance->handle, number, values.data(), values.count, allocator)
-            : library->devices->call(instance->handle, number, values.data(), values.count, &options));
+            : library->devices->call(instance->handle, number, values.data(), values.count,
+                                     &options));
   }
 
   static void* allocate(void* user, int32_t output, TSDataType dtype, int32_t ndim,
