@@ -50,14 +50,14 @@ class Drivers:
         if device_type not in self._chosen:
             with self._choosing:
                 if device_type not in self._chosen:
-                    instance = self._load(abi.DEVICE_NAMES[device_type])
+                    instance = self._load(kind := abi.DEVICE_NAMES[device_type])
+                    self.claim(kind)
                     assert instance.devices is not None
                     self._chosen[device_type] = Driver(instance, instance.devices)
         return self._chosen[device_type]
 
     def _load(self, kind: str) -> Instance:
         require_driver(kind)
-        self.claim(kind)
         for library in [one for one, offered in self._offered.items() if offered == kind]:
             with suppress(LibraryError):  # It may be for another machine.
                 return library.instance

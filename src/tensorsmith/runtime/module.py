@@ -309,7 +309,7 @@ class DeviceModule(Module):
     def _refuse(self, *_: Any) -> NoReturn:
         raise ArgumentError("device code cannot run alone", hint="pass it to `import_module`")
 
-    _image = _entry = entry_name = property(_refuse)  # type: ignore[assignment]
+    _image = _entry = entry_name = property(_refuse)
     __getitem__ = _refuse
 
     def get_source(self, fmt: str = "") -> str:

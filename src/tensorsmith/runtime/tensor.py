@@ -18,6 +18,7 @@ from tensorsmith.errors import (
     ShapeError,
 )
 from tensorsmith.runtime import abi, dlpack, gpu
+from tensorsmith.runtime.gpu_driver import Driver
 
 _ALIGNMENT = 64
 
@@ -84,7 +85,7 @@ class Device:
     def _info(self) -> abi.DeviceInfo:
         return self._driver().info(self.device_id)
 
-    def _driver(self) -> gpu.Driver:
+    def _driver(self) -> Driver:
         if type(self) is not Device or self.device_type not in abi.GPUS:
             raise ArgumentError(f"{self!r} is not a GPU of this machine")
         return gpu.drivers[self.device_type]

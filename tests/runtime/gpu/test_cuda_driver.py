@@ -145,9 +145,7 @@ def test_each_device_gets_the_code_that_suits_it(cuda, folder):
         result = module["mirror"](ts.tensor(X, ts.cuda(index)))
         assert image().startswith(start) and result.device == ts.cuda(index)
         assert_array_equal(ts.tensor(result, ts.cuda(2)).numpy(), 2 * X[::-1])
-    with pytest.raises(
-        RuntimeError, match="is sm_70; it holds cubin for sm_90, cubin for sm_80"
-    ):
+    with pytest.raises(RuntimeError, match="is sm_70; it holds cubin for sm_90, cubin for sm_80"):
         module.time_evaluator("mirror", ts.cuda(2))(X)
     module.import_module(ts.load_module(folder / "kernels.ptx"))
     module(X, X)

@@ -14,7 +14,7 @@ from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith import te
-from tensorsmith.runtime import abi, gpu
+from tensorsmith.runtime import abi, gpu, registry
 from tensorsmith.runtime.tensor import GpuTensor
 
 EMULATED = ("cuda-forward", "metal-forward")
@@ -108,11 +108,11 @@ def test_a_failed_check_reaches_the_caller_once(kernels, device):
 
 
 @everywhere
-def test_a_global_function_may_call_the_library_again(kernels, device):
+def test_a_global_function_may_call_the_library_again(kernels, device, monkeypatch):
     def scale(x, y):
         y.copyfrom(kernels["mirror"](ts.tensor(x, device)))
 
-    ts.register_global_func("sample.scale", scale, override=True)
+    monkeypatch.setitem(registry._functions, "sample.scale", scale)
     assert_array_equal(kernels["through_host"](X), 4 * X[::-1])
 
 
