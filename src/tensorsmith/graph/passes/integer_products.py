@@ -12,7 +12,7 @@ from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.passes.algorithms import Blocking
 from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import INT32, DType
-from tensorsmith.ir.sizes import product, same_size
+from tensorsmith.ir.sizes import product, same_shape, same_size
 from tensorsmith.lang.dots import Dot, cheapest_first
 from tensorsmith.ops.convolution import add_bias
 from tensorsmith.ops.integer_products import integer_conv, integer_depthwise, integer_matmul
@@ -57,11 +57,11 @@ def _best_dot(node: Node, blocking: Blocking) -> Dot | None:
     if not x.producer or x.producer.operator is not centre or weight.data is None:
         return None
     levels, zero = _levels(x)
-    # A zero point for each row of a matrix can be taken out of the sums too.
-    by_row = node.operator is ops.matmul and zero is not None and zero.shape[-1:] == (1,)
-    is_uniform = zero is None or same_size(product(zero.shape), 1) or by_row
-    is_matrix = node.operator is ops.conv or weight.ndim == 2
-    if levels.dtype.bits != 8 or levels.shape != x.shape or not is_uniform or not is_matrix:
+    # The zero point must be the same for all the products of one sum, as that of a matrix's row is.
+    is_conv, varying = node.operator is ops.conv, () if zero is None else zero.shape
+    is_uniform = same_size(product(varying if is_conv else varying[-1:]), 1)
+    is_bytes = levels.dtype.bits == 8 and same_shape(levels.shape, x.shape)
+    if not (is_bytes and is_uniform and (is_conv or weight.ndim == 2)):
         return None
     weights = columns_last(node, weight.data)
     dots = cheapest_first(blocking.dots, weights.shape[-2]) if weights.size else []

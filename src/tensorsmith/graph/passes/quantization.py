@@ -133,7 +133,7 @@ def _unclamped(x: Value) -> tuple[Value, NDArray[np.float64]]:
         return node.inputs[0], np.array([0, np.inf])
     if node and node.operator is clip:
         low, high = _number(node.arguments["low"], -np.inf), _number(node.arguments["high"], np.inf)
-        if low is not None and high is not None and low <= high and node.inputs[0].shape == x.shape:
+        if low is not None and high is not None and low <= high and node.inputs[0].ndim == x.ndim:
             return node.inputs[0], np.array([low, high])
     return x, np.array([-np.inf, np.inf])
 
