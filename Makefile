@@ -28,6 +28,7 @@ bench: $(VENV)/bench.installed
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/quantization.py
 	$(BIN)/python benchmarks/gpu_speed.py
 
 clean:

@@ -33,10 +33,14 @@ def test_unknown_targets_and_processors_list_the_known_ones():
 def test_a_mac_is_its_own_target(monkeypatch):
     monkeypatch.setattr(platform, "system", lambda: "Darwin")
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(target, "_has_feature", lambda _: False)
     assert ts.Target("cpu") == ts.Target("aarch64-macos")
 
 
 def test_the_processor_is_found_without_linux_s_list(monkeypatch):
+    # NumPy does not ask about AVX-VNNI.
+    flags = target._linux_cpu_flags() - {"avx_vnni"}
+    monkeypatch.setattr(target, "_linux_cpu_flags", lambda: flags)
     expected = ts.Target("cpu")
     monkeypatch.setattr(target, "_linux_cpu_flags", frozenset)
     assert ts.Target("cpu") == expected
@@ -66,3 +70,21 @@ def test_a_gpu_target_has_the_triple_and_processor_of_its_host():
 def test_options_that_do_not_fit_a_target_are_refused(name, options, message):
     with pytest.raises(ts.Error, match=message):
         ts.Target(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("machine", "flags", "cpu"),
+    [
+        ("x86_64", "avx_vnni", "x86-64-v3-vnni"),
+        ("x86_64", "avx512f avx512bw avx512cd avx512dq avx512vl", "x86-64-v4"),
+        ("x86_64", "avx512f avx512bw avx512cd avx512dq avx512vl avx512_vnni", "x86-64-v4-vnni"),
+        ("aarch64", "fp asimd", "armv8-a"),
+        ("aarch64", "fp asimd asimddp", "armv8-a-dotprod"),
+    ],
+)
+def test_dot_product_instructions_are_found(machine, flags, cpu, monkeypatch):
+    if machine == "x86_64":
+        flags += " pni ssse3 sse4_1 sse4_2 popcnt cx16 avx avx2 fma f16c bmi1 bmi2 abm movbe"
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(target, "_linux_cpu_flags", lambda: frozenset(flags.split()))
+    assert ts.Target("cpu").processor.name == cpu

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from codegen.foreign import run_elsewhere
+from codegen.foreign import run_elsewhere, run_with_gcc
 from support import stand_in
 
 import tensorsmith as ts
@@ -96,6 +96,12 @@ def test_sums_are_exact_under_emulation(target, tmp_path):
     graph, inputs, expected = products(PRODUCTS)
     actual = run_elsewhere(ts.compile(graph, target), target, inputs, tmp_path)
     assert_exact(PRODUCTS, actual, expected)
+
+
+@slow
+def test_sums_are_exact_in_exported_c(tmp_path):
+    graph, inputs, expected = products(PRODUCTS)
+    assert_exact(PRODUCTS, run_with_gcc(ts.compile(graph), inputs, tmp_path), expected)
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def _error_and_size(found: NDArray[Any], wanted: NDArray[Any]) -> tuple[float, f
     """An output that changed its shape, or is no longer finite, counts as wholly wrong."""
     is_alike = found.shape == wanted.shape
     if not _is_real(wanted):
-        return np.count_nonzero(found != wanted) if is_alike else wanted.size, wanted.size
+        return int(np.count_nonzero(found != wanted)) if is_alike else wanted.size, wanted.size
     counted = np.isfinite(wanted)
     values = wanted[counted].astype(np.float64)
     size = float(values @ values)

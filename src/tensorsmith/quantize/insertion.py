@@ -74,9 +74,10 @@ class Insertion:
         too sensitive for it.
         """
         stored: dict[Value, Grid] = {}
+        quantized = {layer.node for layer in chosen}
         for layer in chosen:
             value, readers = layer.input, self._readers[layer.input]
-            others = [reader for reader in readers if self._layers.get(reader) not in chosen]
+            others = [reader for reader in readers if reader not in quantized]
             if others and not (layer.is_conv and all(map(_is_addition, others))):
                 continue
             while (node := value.producer) and len(node.outputs) == 1 and not node.subgraphs:

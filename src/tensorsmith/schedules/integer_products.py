@@ -135,6 +135,7 @@ def _store_steps_together(flow: Dataflow, total: Stage, product: _Product) -> No
     if (copy := flow.producer(read)) is not None:
         flow.store_as(copy, [copy.op.axis[at] for at in order])
         return
+    assert isinstance(read.buffer, Tensor)
     copy = total.schedule[total.schedule.cache_read(read.buffer, "global", [total.op])]
     *outer, depth = axes = [copy.op.axis[at] for at in order]
     copy.reorder_storage(*axes)

@@ -1,8 +1,10 @@
 """Models with quantise and dequantise pairs run as integer kernels, and mean what they did."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from onnx import numpy_helper
 from onnx_cases import onnx_runtime
@@ -119,3 +121,47 @@ def test_weights_that_the_model_quantises_itself_and_scales_found_at_run_time():
     _, (y,), (wanted,), operators = compiled(text, {"w": normal(16, 24)}, {"x": normal(2, 3, 16)})
     assert "integer_matmul" in operators
     assert_close(y, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_what_onnx_runtime_s_quantiser_writes(form, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    text = """m (float[1, 8, 8, 8] x) => (float[1, 12] y, float[1, 12] shares) {
+        c1 = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)
+        r = LeakyRelu<alpha = 0.1>(c1)
+        c2 = Conv(r, w2)
+        sum = Add(c2, r)
+        gate = Sigmoid(sum)
+        gated = Mul(sum, gate)
+        both = Concat<axis = 1>(gated, r)
+        pooled = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(both)
+        means = GlobalAveragePool(pooled)
+        flat = Flatten(means)
+        y = Gemm<transB = 1>(flat, w3, b3)
+        shares = Softmax(y)
+    }"""
+    shapes = {"w1": (16, 8, 3, 3), "b1": (16,), "w2": (16, 16, 1, 1), "w3": (12, 32), "b3": (12,)}
+    model, feed = parse(text, 17, 8), {"x": normal(1, 8, 8, 8)}
+    del model.opset_import[1:]
+    model.graph.initializer.extend(
+        numpy_helper.from_array(normal(*shape) / 4, name) for name, shape in shapes.items()
+    )
+    batches = iter([feed])
+    quantization.quantize_static(
+        model,
+        tmp_path / "int8.onnx",
+        SimpleNamespace(get_next=lambda: next(batches, None)),
+        quantization.QuantFormat[form],
+        per_channel=True,
+        reduce_range=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    quantized = onnx.load(tmp_path / "int8.onnx")
+    if form == "QOperator":
+        assert len({n.op_type for n in quantized.graph.node if n.domain == "com.microsoft"}) == 9
+    module = ts.compile(quantized)
+    assert len(re.findall(r"= integer_(conv|matmul)\(", module.get_source("graph"))) == 3
+    for found, wanted in zip(module.run(feed).values(), onnx_runtime(quantized, feed), strict=True):
+        # A sum that lies between two levels may go either way.
+        assert np.abs(found - wanted).max() <= 1.01 * max(np.ptp(wanted) / 250, 1 / 255)

@@ -78,13 +78,13 @@ def _recoded(x: Value, zero: Value | None, form: DType) -> tuple[Value, Value]:
     return (x, zero) if x.dtype is form else (recode(x, form), recode(zero, form))
 
 
-def _matmul(node: Node, arguments: dict[str, Any], dot: Dot, blocking: Blocking) -> Value:
+def _matmul(node: Node, arguments: dict[str, Any], dot: Dot, blocking: Blocking) -> Any:
     (a, zero), b = _recoded(*_levels(arguments["a"]), dot.left), arguments["b"]
     sums = integer_matmul(a, _panels(b, b.data, 1, dot, blocking), b.shape[1], dot)
     return _without_zero_point(sums, zero, b.data.sum(0, np.int32))
 
 
-def _convolution(node: Node, arguments: dict[str, Any], dot: Dot, blocking: Blocking) -> Value:
+def _convolution(node: Node, arguments: dict[str, Any], dot: Dot, blocking: Blocking) -> Any:
     (x, zero), weight = _levels(arguments["x"]), arguments["weight"]
     x, zero = _recoded(x, zero, x.dtype if is_depthwise(node) else dot.left)
     weights, zero = columns_last(node, weight.data), ops.reshape(zero, ())
