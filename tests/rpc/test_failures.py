@@ -66,9 +66,9 @@ def test_a_kernel_that_hangs_longer_than_the_client_waits(borrow):
 
 
 def test_a_session_that_outlasts_its_time(borrow, pool):
-    _, module = borrow(session_timeout=1)
+    _, module = borrow(session_timeout=2)
     wait_until(pool[1].is_clean)
-    with pytest.raises(TimeoutError, match="has used up its 1 s"):
+    with pytest.raises(TimeoutError, match="has used up its 2 s"):
         module(X)
 
 
@@ -86,13 +86,13 @@ def test_closing_ends_the_wait_of_another_thread(borrow):
 
 
 def test_the_server_limits_a_request_and_a_silence(farm, libraries):
-    server = farm.server("--timeout", 0.7)
+    server = farm.server("--timeout", 1.5)
     with rpc.connect(server.address) as silent, rpc.connect(server.address) as busy:
         busy.upload(libraries / "kernels.so")
-        with pytest.raises(TimeoutError, match=r"more than the server's 0\.7 s"):
+        with pytest.raises(TimeoutError, match=r"more than the server's 1\.5 s"):
             busy.load_module("kernels.so")["hang"](X)
         wait_until(server.is_clean)
-        with pytest.raises(TimeoutError, match=r"sent nothing for 0\.7 s"):
+        with pytest.raises(TimeoutError, match=r"sent nothing for 1\.5 s"):
             silent.download("anything")
 
 

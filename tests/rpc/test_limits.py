@@ -3,7 +3,6 @@
 import os
 import socket
 import struct
-import time
 from contextlib import ExitStack
 from unittest import mock
 
@@ -182,10 +181,9 @@ def test_bad_and_stalled_greetings_are_dropped_and_hold_up_nobody(services, libr
     assert not any("Traceback" in service.log.read_text() for service in services.values())
 
 
-def test_sessions_are_counted(server):
+def test_sessions_are_counted(farm):
+    server = farm.server()
     with ExitStack() as stack:
-        wait_until(server.is_clean)
-        time.sleep(0.1)  # For the listener to hear that the last one has ended.
         for _ in range(limits.SESSIONS):
             stack.enter_context(rpc.connect(server.address))
         with pytest.raises(ConnectionError, match="already has 16 sessions"):

@@ -56,8 +56,13 @@ pool = rpc.connect_tracker(host, tracker)
 for key in "pi", "pi", "hidden":
     use(pool.request(key, priority=2, session_timeout=60))
 assert "server:pi" in pool.text_summary()
-module, a = use(rpc.connect(host, server, session_timeout=3))
-assert "RPCSessionTimeoutError" in failure(lambda: module["hang"](a, a))
+
+def hang(remote):
+    remote.upload(library)
+    a = tvm.runtime.tensor(x, remote.cpu(0))
+    remote.load_module("kernels.so")["hang"](a, a)
+
+assert "RPCSessionTimeoutError" in failure(lambda: hang(rpc.connect(host, server, "", 1)))
 module, a = use(rpc.connect(host, server))
 assert "the session crashed" in failure(lambda: module["crash"](a, a))
 print("done")

@@ -125,7 +125,8 @@ class _Runner:
     def readings(self, *, is_cold: bool) -> NDArray[Any]:
         """Over a network every run starts cold. The evaluator makes two, with nothing between."""
         self._run_twice()
-        return self._readings.numpy()
+        readings: NDArray[Any] = self._readings.numpy()
+        return readings
 
 
 def open_device(remote: str | None, threads: int | None) -> LocalDevice | RemoteDevice:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from tensorsmith.rpc.client.function import Held, RemoteFunction
 from tensorsmith.rpc.client.tensor import SessionDevice
 from tensorsmith.rpc.packets import Stream, Tag
 from tensorsmith.runtime import abi
-from tensorsmith.runtime.description import signatures
+from tensorsmith.runtime.description import Signature, signatures
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.tensor import Device
@@ -43,10 +44,7 @@ class RemoteModule(Module):
             hint = "make one with `tensorsmith compile`"
             raise LibraryError(f"{name} is not a tensorsmith library", hint=hint)
         text = connection.expect(describe(), str)
-        try:
-            self._adopt([RemoteFunction(held, x) for x in signatures(json.loads(text)).values()])
-        except (ValueError, LookupError, TypeError, RecursionError, StopIteration):
-            raise LibraryError(f"{name} is damaged: its description cannot be read") from None
+        self._adopt([RemoteFunction(held, signature) for signature in _signatures(text, name)])
 
     def __repr__(self) -> str:
         return f"<tensorsmith.Module with {', '.join(self.functions)}, on {self._connection.peer}>"
@@ -98,6 +96,17 @@ class RemoteModule(Module):
     @property
     def _image(self) -> NoReturn:  # type: ignore[override]
         raise UnsupportedError(f"this needs a local module, not one on {self._connection.peer}")
+
+
+def _signatures(description: str, name: str) -> list[Signature]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        found = list(signatures(json.loads(description)).values())
+        parameters = [parameter for signature in found for parameter in signature.parameters]
+        sizes = [size for parameter in parameters for size in parameter.shape or ()]
+        are_sizes = all(isinstance(x, str) or (isinstance(x, int) and x >= 0) for x in sizes)
+        if found and are_sizes and all(parameter.dtype in abi.DTYPES for parameter in parameters):
+            return found
+    raise LibraryError(f"{name} is damaged: its description cannot be read")
 
 
 def _only_ours(connection: Connection) -> UnsupportedError:
