@@ -4,6 +4,7 @@ python benchmarks/remote.py [transport | farm]
 """
 
 import contextlib
+import itertools
 import os
 import queue
 import random
@@ -22,7 +23,7 @@ import numpy as np
 from timing import Worker, median_seconds, print_table, serve, speed_up
 
 HOST = "127.0.0.1"
-ROUNDS = 7
+ROUNDS = 5
 UPLOAD_BYTES = 100_000_000
 DEVICES, CLIENTS = 200, 500
 
@@ -67,7 +68,7 @@ def youngest_descendant(process):
         for task in Path(f"/proc/{process}/task").iterdir()
         for child in (task / "children").read_text().split()
     ]
-    return youngest_descendant(children[-1]) if children else process
+    return youngest_descendant(int(children[-1])) if children else process
 
 
 class Client:
@@ -123,12 +124,17 @@ def transport():
             worker.ask(method="open", engine=engine, port=int(port), folder=folder)
             processes.append((worker.ask(method="pid"), youngest_descendant(server.pid)))
         before = [[peak_bytes(one) for one in pair] for pair in processes]
-        rows = []
-        for title, method, unit in ("A call, us", "call", 1e6), ("100 MB up, ms", "upload", 1e3):
+
+        def timed(title, method, unit):
             rounds = [[worker.ask(method=method) for worker in workers] for _ in range(ROUNDS)]
             times = list(zip(*rounds, strict=True))
             medians = (f"{unit * statistics.median(one):.1f}" for one in times)
-            rows.append((title, *medians, f"{speed_up(*times):.2f}x"))
+            return title, *medians, f"{speed_up(*times):.2f}x"
+
+        rows = [timed("A call, us", "call", 1e6), timed("100 MB up, ms", "upload", 1e3)]
+        for process in itertools.chain(*processes):
+            os.sched_setaffinity(process, [min(os.sched_getaffinity(0))])
+        rows.append(timed("A call with both ends on one core, us", "call", 1e6))
         for side, name in enumerate(["client", "server"]):
             pairs = zip(processes, before, strict=True)
             grown = (f"{(peak_bytes(now[side]) - old[side]) / 1e6:.1f}" for now, old in pairs)
