@@ -47,7 +47,7 @@ def backend(
         partition = Partition(graph)
         if not needs_gradients or (had_gradients and can_be_repeated(graph, partition.refused)):
             partitions.append(partition)
-        stitched = partition.stitched(_weights(graph), settings)
+        stitched = partition.stitched(_weights(graph), settings).forward
 
         def run(arguments: list[Any]) -> Any:
             return stitched(*arguments)

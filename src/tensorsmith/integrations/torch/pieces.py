@@ -18,7 +18,7 @@ from tensorsmith.integrations import libraries
 from tensorsmith.integrations.torch.calls import Caller
 from tensorsmith.integrations.torch.fallback import reason, report
 from tensorsmith.integrations.torch.translation import Translation, example, inverse, storage_order
-from tensorsmith.integrations.torch.weights import Snapshot
+from tensorsmith.integrations.torch.weights import Snapshot, joint_stamp
 from tensorsmith.runtime.loader import require_threads
 from tensorsmith.target import Target
 
@@ -43,12 +43,13 @@ class Options:
         read_tuning(self.tuning, Target())
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _Variant:
     """The piece, compiled for the weights that some of its arguments held."""
 
     snapshots: dict[int, Snapshot]
     run: Callable[..., Sequence[torch.Tensor]]
+    last_seen: Any = None
 
     def differences(self, arguments: Sequence[Any]) -> list[int]:
         return [at for at, old in self.snapshots.items() if not old.matches(arguments[at])]
@@ -64,7 +65,7 @@ class Piece:
         self, module: torch.fx.GraphModule, weights: Collection[int], options: Options
     ) -> None:
         self._module = module
-        self._weights = set(weights if options.freeze else ())
+        self._frozen = set(weights if options.freeze else ())
         self._options = options
         self._variants: list[_Variant] = []
         self._changes: Counter[int] = Counter()
@@ -76,8 +77,13 @@ class Piece:
         return variant.run(*arguments)
 
     def _find(self, arguments: Sequence[Any]) -> _Variant | None:
+        current = joint_stamp([arguments[at] for at in self._frozen])
+        for variant in self._variants:
+            if variant.last_seen == current:
+                return variant
         for variant in self._variants:
             if all(old.matches(arguments[at]) for at, old in variant.snapshots.items()):
+                variant.last_seen = current
                 return variant
         return None
 
@@ -89,10 +95,11 @@ class Piece:
                 self._changes.update(changed)
             elif len(self._variants) >= _MOST_VARIANTS:
                 self._changes.update(changed)
-        if restless := {at for at in self._weights if self._changes[at] >= _MOST_CHANGES}:
+        if restless := {at for at in self._frozen if self._changes[at] >= _MOST_CHANGES}:
             _log.info("%d weights keep changing, and are inputs from now on", len(restless))
-            self._weights -= restless
-        snapshots = {at: Snapshot(arguments[at]) for at in self._weights}
+            self._frozen -= restless
+            self._variants = [v for v in self._variants if self._frozen >= v.snapshots.keys()]
+        snapshots = {at: Snapshot(arguments[at]) for at in self._frozen}
         try:
             variant = _Variant(snapshots, self._compile(snapshots))
         except Exception as error:

@@ -2,37 +2,50 @@
 
 A tensor's version counter misses writes through `.data`, and inference tensors have none. So its
 storage is marked as copy-on-write. With no second owner that never copies, but PyTorch removes the
-mark whenever it hands out a pointer that may be written through.
+mark whenever it hands out a pointer that may be written through. Shapes and strides need no
+check here, since Dynamo guards them.
 """
 
 from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+_C: Any = torch._C
 _OWN_REFERENCES = 2  # the weight, and the storage's Python object
 _marking = threading.Lock()
-# For each storage, an object that stands for its contents since it was last marked.
-_eras: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+# For each storage, the count of `_marks` at which it was last marked.
+_eras: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+_marks = 0
 
 
 def stamp(weight: torch.Tensor) -> Any:
     """Equal stamps mean equal contents. Memory that others can write to never has two alike."""
+    global _marks
     storage = weight.untyped_storage()
     # PyTorch fixes the size of what it has lent to NumPy, and an array that lives owns it too.
-    if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWN_REFERENCES:
+    if not storage.resizable() and _C._storage_Use_Count(storage._cdata) > _OWN_REFERENCES:
         return object()
     with _marking:
-        if not torch._C._is_cow_tensor(weight) or storage not in _eras:  # type: ignore[attr-defined]
-            _eras[storage] = object()
+        if not _C._is_cow_tensor(weight) or storage not in _eras:
             try:
                 torch._lazy_clone(weight)
             except RuntimeError:  # It is not from PyTorch's own allocator.
                 return object()
-        return _eras[storage], weight.storage_offset(), weight.stride()
+            _eras[storage] = _marks = _marks + 1
+        return _eras[storage], weight.storage_offset()
+
+
+def joint_stamp(weights: Sequence[torch.Tensor]) -> Any:
+    """A quicker stamp for many weights. It changes whenever any storage is marked."""
+    with _marking:
+        if not all(map(_C._is_cow_tensor, weights)):
+            return object()
+        return _marks, [*map(_C._data_address, weights), *map(torch.Tensor.storage_offset, weights)]
 
 
 class Snapshot:
