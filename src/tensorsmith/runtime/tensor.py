@@ -215,6 +215,11 @@ class GpuTensor(Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         here = self.__dlpack_device__()
         wanted = tuple(options.get("dl_device") or here)
+        if wanted[0] == abi.OPENCL:
+            # TVM would misread the handle, and PyTorch frees such a capsule twice.
+            raise BufferError(
+                f"a tensor on {Device(*wanted)} cannot be shared; `numpy()` copies it"
+            )
         if wanted == here and not options.get("copy"):
             return self._memory.export(options.get("stream"), options.get("max_version"))
         if options.get("copy") is False or wanted[0] not in abi.DEVICE_NAMES:

@@ -84,7 +84,10 @@ def test_tvms_opencl_tensors(folder, device):
     tvm_ffi = pytest.importorskip("tvm_ffi")
     x, y = ts.tensor(X, device), ts.empty(37, device=device)
     record = (c_void_p * 3)(x._memory.tensor.data)
-    arguments = map(tvm_ffi.from_dlpack, (wrap(ctypes.addressof(record), device), y))
+    tensors = wrap(ctypes.addressof(record), device), y
+    arguments = [tvm_ffi.from_dlpack(one._memory.export(None, None)) for one in tensors]
+    with pytest.raises(BufferError, match=r"opencl\(0\) cannot be shared"):
+        y.__dlpack__()
     tvm_ffi.load_module(str(folder / "kernels.so"))["reverse"](*arguments)
     assert_array_equal(y.numpy(), X[::-1])
 
