@@ -145,6 +145,12 @@ def test_operators_that_cannot_run_are_all_named():
     assert "41 tensors" in str(caught.value)
 
 
+def test_fusion_keeps_to_the_tensors_that_metal_takes():
+    graph = ts.Graph()
+    graph.output("total", sum(graph.input(f"x{number}", [2]) for number in range(40)))
+    assert ts.compile(graph, "metal").imported_modules[0].get_source().count("kernel void") == 2
+
+
 def test_a_tuning_log_is_refused(tmp_path):
     with pytest.raises(ts.Error, match="the tuner works for CPUs only"):
         ts.compile(cnn(), "opencl", tuning=tmp_path / "log.jsonl")

@@ -26,6 +26,8 @@ from tensorsmith.ops.products import matmul
 
 # Bounds the depth of one kernel's expressions. Longer chains gain nothing more from fusion.
 _MOST_NODES = 32
+# Fusion takes a kernel to no more inputs than this, since Metal passes only a few more.
+_MOST_INPUTS = 26
 # The bands of a chain overlap by a row or two in this many, and an image this low is one band.
 _BAND_ROWS = 14
 # The deepest convolution that is chained, and the multiply-adds that overlaps may add to a pixel.
@@ -153,6 +155,8 @@ def _can_join(node: Node, consumers: list[Node], hosts: list[Group], views: View
     if len(node.outputs) != 1 or node.subgraphs or pattern(node).is_opaque:
         return False
     if any(group.is_alias or len(group.nodes) >= _MOST_NODES for group in hosts):
+        return False
+    if (added := len(node.inputs) - 1) and any(len(g.inputs) + added > _MOST_INPUTS for g in hosts):
         return False
     if any(user.subgraphs or pattern(user).is_opaque for user in consumers):
         return False
