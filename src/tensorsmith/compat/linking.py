@@ -27,7 +27,10 @@ def save_object(export: Callable[[Path], None], target: ts.Target, path: StrPath
     are what loaders look for, so that any linker can make a library of it."""
     with scratch_folder() as folder:
         export(prefixed := folder / f"{_PREFIX}.o")
-        with prefixed.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        with (
+            prefixed.open("rb") as file,
+            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+        ):
             names = set(re.findall(rf"{_PREFIX}_(__tvm_ffi_\w+)\0".encode(), data))
         aliases = {name: name for name in sorted(map(bytes.decode, names))}
         aliases["tensorsmith_library"] = "library"

@@ -17,6 +17,7 @@ _NONE = "tensorsmith has no counterpart"
 # The longest name that starts the missing one decides.
 _NATIVE_WAYS = {
     "tvm": _NONE,
+    "tvm.__version__": "this is no release of TVM: see tensorsmith.__version__",
     "tvm.auto_scheduler": _TUNING,
     "tvm.autotvm": _TUNING,
     "tvm.contrib.cc": "export_library links a library; `tensorsmith config` gives C++ flags",

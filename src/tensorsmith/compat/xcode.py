@@ -26,7 +26,9 @@ def create_dylib(output: StrPath, objects: Any, arch: str, sdk: str = "macosx") 
     )
 
 
-def apple_machine(arch: str, sdk: str = "macosx") -> ts.Target:
+def apple_machine(arch: str, sdk: str = "macosx", min_os_version: str | None = None) -> ts.Target:
+    if min_os_version is not None:
+        raise UnsupportedError("min_os_version is fixed, at iOS 15 and macOS 11")
     if sdk not in _SYSTEMS:
         raise UnsupportedError(f"cannot compile for the SDK {sdk!r}", hint="use macosx or iphoneos")
     return ts.Target(f"{arch}-{_SYSTEMS[sdk]}")
