@@ -77,8 +77,7 @@ def _save_mxnet(path):
 def _tvm_client():
     import tvm_ffi
 
-    ts.compile(classifier()).export_library("model.so")
-    ts.compile(classifier()).export_library("apart.so", params="model.params")
+    ts.compile(classifier()).export_library("model.so", params="model.params")
     logits, weights = np.empty((1, 8), "float32"), Path("model.params").read_bytes()
     return {"tvm_ffi": tvm_ffi, "logits": logits, "params_bytes": weights}
 
