@@ -20,7 +20,7 @@ def cxx_spec():
             "inputs": [{"name": "x", "dtype": "T"}],
             "outputs": [{"name": "y", "dtype": "T"}],
             "attrs": [{"name": "top", "type": "float"}],
-            "support_dtypes": {"T": ["float", "double", "half"]},
+            "support_dtypes": {"T": ["float", "double", "half", "bfloat16"]},
             "externs": {
                 "infer_output": extern("acme::like_first"),
                 "cpu_compute": extern("acme::saturate", source="ops.cc"),

@@ -53,10 +53,12 @@ def compiled(ours):
     return ts.compile(onnx_model(MODEL, w=WEIGHT), plugins=ours)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
 def test_each_supported_type(ours, dtype):
     x = normal(2, 5, dtype=dtype)
-    np.testing.assert_array_equal(ours.Saturate(x, top=0.5), np.clip(x, -0.5, 0.5), strict=True)
+    top = np.float32(0.7).astype(dtype)
+    expected = np.maximum(np.minimum(x, top), -top)
+    np.testing.assert_array_equal(ours.Saturate(x, top=0.7), expected, strict=True)
 
 
 def test_attributes_of_every_kind_layouts_and_buffers(ours):

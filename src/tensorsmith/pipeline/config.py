@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -175,7 +175,7 @@ def _quantize(field: Field) -> dict[str, Any]:
     if isinstance(field.value, str):
         field.among(["int8"])
         return {}
-    readers = {
+    readers: dict[str, Callable[[Field], Any]] = {
         "mixed": lambda one: one.of(bool),
         "max_error": lambda one: one.at_least(0.0),
         "keep": lambda one: _names(one.items()),

@@ -106,7 +106,7 @@ class Pipeline:
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[dict[str, Any]]:
-        entry = self.report["info"][name] = {}
+        entry = self.report["info"].setdefault(name, {})
         start = time.perf_counter()
         try:
             yield entry

@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
+from torch.utils.dlpack import from_dlpack
 
 from tensorsmith.checking.compare import Array, Arrays
 from tensorsmith.errors import Error, ExecutionError
@@ -32,9 +33,9 @@ class TorchOriginal(Original):
 
     def __init__(self, model: Any, config: Config, plugins: Plugins) -> None:
         self._plugins = plugins
-        self._model = model if isinstance(model, torch.nn.Module | ExportedProgram) else load(model)
-        is_program = isinstance(self._model, ExportedProgram)
-        self._module = self._model.module() if is_program else self._model
+        model = model if isinstance(model, torch.nn.Module | ExportedProgram) else load(model)
+        self._program = model if isinstance(model, ExportedProgram) else None
+        self._module: torch.nn.Module = self._program.module() if self._program else model
         stored = (*self._module.parameters(), *self._module.buffers())
         self._device = stored[0].device if stored else torch.device("cpu")
         super().__init__(config, config.inputs or [])
@@ -47,11 +48,8 @@ class TorchOriginal(Original):
 
     def _layers(self, batch: Arrays) -> LayerValues:
         with self._evaluating():
-            is_program = isinstance(self._model, ExportedProgram)
             examples, sizes = self._examples()
-            program = decompose(
-                self._model if is_program else export(self._model, examples, {}, sizes)
-            )
+            program = decompose(self._program or export(self._module, examples, {}, sizes))
             stored, given = {**program.state_dict, **program.constants}, iter(self._tensors(batch))
             arguments = [
                 next(given) if spec.kind is InputKind.USER_INPUT else stored[spec.target or ""]
@@ -62,11 +60,11 @@ class TorchOriginal(Original):
         return {label(node): _arrays(result) for node, result in interpreter.env.items()}
 
     def _import(self) -> Graph:
-        if isinstance(self._model, ExportedProgram):
-            graph = import_model(self._model, plugins=self._plugins)
+        if self._program:
+            graph = import_model(self._program, plugins=self._plugins)
         else:
             with self._evaluating():
-                graph = import_model(self._model, None, None, *self._examples(), self._plugins)
+                graph = import_model(self._module, None, None, *self._examples(), self._plugins)
         if len(graph.inputs) != len(self.inputs):
             raise self._config.field["inputs"].wrong(f"the model takes {len(graph.inputs)}")
         for value, parameter in zip(graph.inputs, self.inputs, strict=True):
@@ -106,7 +104,7 @@ class TorchOriginal(Original):
 
 
 def as_tensor(array: Array) -> torch.Tensor:
-    return torch.from_dlpack(export_array(array))
+    return from_dlpack(export_array(array))
 
 
 def _is_dropped(result: object) -> bool:

@@ -121,7 +121,7 @@ def _call(
     if entry(values, len(values), byref(record)):
         kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
         raise kind(record.message.decode(errors="replace"))
-    numbers, outputs = iter(described.tolist()), []
+    numbers, outputs = iter(described.tolist()), list[Type]()
     for output in spec.outputs:
         code, rank = islice(numbers, 2)
         if not 0 <= code < len(META_TYPES) or META_TYPES[code] == "unknown":

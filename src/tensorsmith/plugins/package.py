@@ -18,6 +18,7 @@ from tensorsmith.codegen.cache import content_key, scratch_folder
 from tensorsmith.codegen.linkers import link_shared
 from tensorsmith.codegen.toolchain import RUNTIME, Toolchain
 from tensorsmith.errors import ToolchainError, accessing
+from tensorsmith.files import StrPath
 from tensorsmith.plugins.cxx import Clang
 from tensorsmith.plugins.glue import attribute_headers, glue_source
 from tensorsmith.plugins.nvcc import Nvcc, has_nvcc
@@ -100,7 +101,7 @@ class Package:
             ThreadPoolExecutor(os.cpu_count()) as pool,
         ):
             list(pool.map(compiler.compile, sources, [options] * len(sources), objects))
-        parts = [*objects, *self._files("lib"), *compiler.archives()]
+        parts: list[StrPath] = [*objects, *self._files("lib"), *compiler.archives()]
         with self._reporting(toolchain, "link", device):
             merge(toolchain, parts, result, lambda symbol: symbol.startswith(self.prefix))
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -15,11 +15,14 @@ from tensorsmith.frontends.plugins import apply_plugin
 from tensorsmith.frontends.torch.call import CONVERTERS, Call
 from tensorsmith.integrations.libraries import also
 from tensorsmith.integrations.torch.calls import Caller
+from tensorsmith.integrations.torch.operators import PLAIN_CPU, below_autograd
 from tensorsmith.plugins.operators import PluginOperator, Types
 
-_NAMESPACE = "tensorsmith_plugins"
-_LIBRARY = torch.library.Library(_NAMESPACE, "FRAGMENT")
+_LIBRARY = torch.library.Library("tensorsmith_plugins", "FRAGMENT")  # type: ignore[no-untyped-call]
 _MOST_SHAPES = 256
+
+# A tensor's dtype and shape, and whether it is on a GPU.
+_Input: TypeAlias = tuple[torch.dtype, tuple[int | str, ...], bool]
 
 
 class PluginModule(torch.nn.Module):
@@ -69,32 +72,50 @@ def _register(name: str, operator: PluginOperator) -> None:
     caller_of = cache(Caller)
 
     @lru_cache(_MOST_SHAPES)
-    def caller(attributes: str, types: Types, target: str) -> Caller:
-        return caller_of(operator.library(types, attributes, target)["main"])
+    def caller(attributes: str, *inputs: _Input) -> Caller:
+        target = "cuda" if any(is_cuda for *_, is_cuda in inputs) else "cpu"
+        return caller_of(operator.library(_types(inputs), attributes, target)["main"])
 
     def run(inputs: Sequence[torch.Tensor], attributes: str) -> Sequence[torch.Tensor]:
-        return list(caller(attributes, _types(inputs), _target(inputs))(*inputs))
+        return list(caller(attributes, *[(x.dtype, x.shape, x.is_cuda) for x in inputs])(*inputs))
 
     def trace(inputs: Sequence[torch.Tensor], attributes: str) -> Sequence[torch.Tensor]:
-        types = _types(inputs)
+        described = [(x.dtype, tuple(map(_size, x.shape)), x.is_cuda) for x in inputs]
+        types = _types(described)
         if any(isinstance(size, str) for _, shape in types for size in shape):
-            return list(caller(attributes, types, _target(inputs)).fake(*inputs))
+            return list(caller(attributes, *described).fake(*inputs))
         outputs = operator.model(types, attributes).outputs.values()
         return [inputs[0].new_empty(x.shape, dtype=getattr(torch, x.dtype)) for x in outputs]  # type: ignore[arg-type]
 
     def convert(call: Call, inputs: Sequence[Any], attributes: str) -> Any:
         return apply_plugin(operator, call.sizing, inputs, json.loads(attributes))
 
-    def differentiate(*_: Any) -> None:
-        raise UnsupportedError(f"the plugin {operator.name} has no gradient")
+    class WithoutGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, keys: Any, attributes: str, *inputs: torch.Tensor) -> Any:
+            return tuple(below_autograd(op, keys, inputs, attributes))
+
+        @staticmethod
+        def backward(ctx: Any, *slopes: Any) -> Any:
+            raise UnsupportedError(
+                f"the plugin {operator.name} has no gradient", hint="call it under torch.no_grad()"
+            )
+
+    def dispatch(keys: Any, inputs: Sequence[torch.Tensor], attributes: str) -> Any:
+        """Unlike `register_autograd`'s kernel, this spares a plain call a second dispatch."""
+        if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+            return list(WithoutGradient.apply(keys, attributes, *inputs))  # type: ignore[no-untyped-call]
+        if keys.raw_repr() == PLAIN_CPU:
+            return run(inputs, attributes)
+        return below_autograd(op, keys, inputs, attributes)
 
     schema = f"{name}(Tensor[] inputs, str attributes) -> Tensor[]"
     _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-    kernel = torch.compiler.disable(partial(_reporting, run))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    for key, function in ("CompositeExplicitAutograd", run), ("Autograd", dispatch):
+        kernel = torch.compiler.disable(partial(_reporting, function))  # type: ignore[no-untyped-call]
+        _LIBRARY.impl(name, kernel, key, with_keyset=function is dispatch)  # type: ignore[no-untyped-call]
     op = getattr(torch.ops.tensorsmith_plugins, name).default
     torch.library.register_fake(op, partial(_reporting, trace), lib=_LIBRARY)
-    torch.library.register_autograd(op, differentiate, lib=_LIBRARY)
     CONVERTERS[op] = convert
 
 
@@ -105,13 +126,9 @@ def _reporting(function: Callable[..., Any], *arguments: Any) -> Any:
         raise also(error, RuntimeError) from None
 
 
-def _types(inputs: Sequence[torch.Tensor]) -> Types:
-    return tuple((str(x.dtype).removeprefix("torch."), tuple(map(_size, x.shape))) for x in inputs)
+def _types(inputs: Sequence[_Input]) -> Types:
+    return tuple((str(dtype).removeprefix("torch."), tuple(shape)) for dtype, shape, _ in inputs)
 
 
 def _size(size: int | torch.SymInt) -> int | str:
-    return size if type(size) is int else int(size) if str(size).isdecimal() else str(size)
-
-
-def _target(inputs: Sequence[torch.Tensor]) -> str:
-    return "cuda" if any(x.is_cuda for x in inputs) else "cpu"
+    return int(size) if str(size).isdecimal() else str(size)

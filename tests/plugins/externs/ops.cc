@@ -22,7 +22,9 @@ void saturate_all(const T* x, T* y, size_t count, T top) {
   }
 }
 
+using tensorsmith::plugin::bfloat16;
 using tensorsmith::plugin::float16;
+template void saturate_all(const bfloat16*, bfloat16*, size_t, bfloat16);
 template void saturate_all(const float*, float*, size_t, float);
 template void saturate_all(const double*, double*, size_t, double);
 template void saturate_all(const float16*, float16*, size_t, float16);

@@ -63,7 +63,7 @@ def _call_plugin(plugin: Plugin, call: Call, /, *args: Any, **kwargs: Any) -> An
     declared = target._schema.arguments
     given = {one.name: one.default_value for one in declared}
     given |= dict(zip(given, args, strict=False)) | kwargs
-    inputs, attributes = [], {}
+    inputs, attributes = list[Any](), {}
     for name, item in given.items():
         items = item if isinstance(item, list | tuple) else [item]
         if any(isinstance(x, Value) for x in items):

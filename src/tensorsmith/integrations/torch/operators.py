@@ -21,7 +21,7 @@ from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.module import Function
 
 _NAMESPACE: Any = torch.library.Library("tensorsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
-_PLAIN_CPU = (
+PLAIN_CPU = (
     torch.DispatchKeySet(torch.DispatchKey.CPU).add(torch.DispatchKey.AutogradCPU).raw_repr()
 )
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
@@ -171,6 +171,11 @@ def _require_derivative(function: Function, backward: Function) -> None:
         )
 
 
+def below_autograd(op: Any, keys: Any, *inputs: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
+
+
 def _with_autograd(
     op: Any, run: Callable[..., Any], function: Function, backward: Function | None
 ) -> Callable[..., Any]:
@@ -178,15 +183,11 @@ def _with_autograd(
     sources, results = _differentiable(function.inputs), _differentiable(function.outputs)
     derivative = backward and _define(backward, None, None, None)
 
-    def below_autograd(keys: Any, *inputs: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
-
     class Compiled(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, keys: Any, *inputs: Any) -> Any:
             remember(ctx, function._with_defaults(inputs) if derivative else ())
-            return below_autograd(keys, *inputs)
+            return below_autograd(op, keys, *inputs)
 
         @staticmethod
         def backward(ctx: Any, *slopes: Any) -> tuple[Any, ...]:
@@ -203,6 +204,6 @@ def _with_autograd(
     def kernel(keys: Any, *inputs: Any) -> Any:
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
             return Compiled.apply(keys, *inputs)  # type: ignore[no-untyped-call]
-        return run(*inputs) if keys.raw_repr() == _PLAIN_CPU else below_autograd(keys, *inputs)
+        return run(*inputs) if keys.raw_repr() == PLAIN_CPU else below_autograd(op, keys, *inputs)
 
     return kernel

@@ -32,6 +32,23 @@ void tensorsmith_assertion_failed(const char* text, const char* file, int line) 
   throw std::logic_error(file + (":" + std::to_string(line)) + ": assertion failed: " + text);
 }
 
+#ifndef __CUDACC__
+// Clang calls these to round to bfloat16, and zig's runtime lacks them.
+extern "C" __attribute__((weak)) __bf16 __truncsfbf2(float value) {
+  const auto bits = __builtin_bit_cast(uint32_t, value);
+  const uint32_t rounded = value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1);
+  return __builtin_bit_cast(__bf16, static_cast<uint16_t>(rounded >> 16));
+}
+
+// Rounding to an odd float first makes the two roundings give what one would.
+extern "C" __attribute__((weak)) __bf16 __truncdfbf2(double value) {
+  const auto nearest = static_cast<float>(value);
+  const uint32_t toward_zero =
+      __builtin_bit_cast(uint32_t, nearest) - (__builtin_fabs(nearest) > __builtin_fabs(value));
+  return __truncsfbf2(__builtin_bit_cast(float, toward_zero | (nearest != value)));
+}
+#endif
+
 namespace tensorsmith::glue {
 
 using namespace plugin;
