@@ -263,6 +263,9 @@ def _bind_loops(stage, random):
         tags += ["blockIdx.x", "blockIdx.x", "blockIdx.y", "blockIdx.z"]
     elif random.random() < 0.5:
         stage.set_scope("shared")
+    if stage.leaves and random.random() < 0.4:
+        with suppress(ScheduleError):
+            stage.vectorize(stage.split(stage.leaves[-1], factor=random.choice([2, 4]))[1])
     wanted = random.randint(1, 4) if stage.site is None else random.choice([0, 0, 1, 2])
     for _ in range(20 if stage.leaves else 0):
         if sum(not thread.is_virtual for thread in stage.threads.values()) < wanted:

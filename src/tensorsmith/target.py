@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
@@ -211,7 +212,7 @@ def _gpu(kind: str, arch: str | Sequence[str] | None) -> Gpu | None:
         return GPUS.get(kind)
     if kind != "cuda":
         raise ArgumentError(f"only cuda takes an arch, and the target is {kind!r}")
-    archs = arch if isinstance(arch, list | tuple) and arch else [arch]
+    archs: Any = arch if isinstance(arch, list | tuple) and arch else [arch]
     for name in archs:
         if not (isinstance(name, str) and re.fullmatch(r"sm_[1-9][0-9]{1,2}", name)):
             raise ArgumentError(f"{name!r} is no CUDA architecture", hint='use one like "sm_80"')

@@ -66,6 +66,15 @@ def test_run(folder):
     assert_close(np.load(folder / "y.npz")["scores"], np.maximum(normal(2, 4) @ WEIGHT, 0))
 
 
+@pytest.mark.slow
+def test_a_gpu_and_its_host(folder):
+    options = "--target", "metal", "--host", "aarch64-ios"
+    succeeds("compile", "model.onnx", "-o", "phone.dylib", *options, folder=folder)
+    assert "aarch64-ios" in succeeds("inspect", "phone.dylib", folder=folder)
+    refusal = fails("compile", "model.onnx", *options, "--arch", "sm_86", folder=folder)
+    assert "only cuda takes an arch" in refusal
+
+
 def test_weights_apart_from_the_code(folder):
     succeeds("compile", "model.onnx", "-o", "bare.so", "--params", "bare.params", folder=folder)
     succeeds(

@@ -94,6 +94,14 @@ def test_a_block_beyond_this_device_is_refused_at_launch(gpu_backend):
         module(normal(2048))
 
 
+@on("oclgrind")
+def test_a_grid_beyond_any_device_is_refused_at_launch(gpu_backend):
+    s, A, B = doubled(te.var("m"), te.var("n"))
+    bind(s[B], bx=B.op.axis[0])
+    with pytest.raises(ValueError, match="a launch has 2147483648 blocks along x"):
+        ts.build(s, [A, B], gpu_backend.target)(np.empty((2**31, 0), "float32"))
+
+
 def test_the_host_s_source_shows_its_launches_and_no_device_code():
     source = ts.build(*add(100)[:2], "opencl").get_source()
     assert re.search(r"ts_launch\(.*{2, 1, 1}.*{64, 1, 1}", source)

@@ -56,7 +56,11 @@ def launch(name: str, body: Stmt, gpu: Gpu, simplify: Simplifier) -> tuple[Stmt,
     if gpu.kind == "metal":
         _check_for_metal(kernel, f"the kernel for {results}")
     counts = (grid.sizes[tag] for tag in BLOCKS)
-    arguments = (*counts, *buffers, *(scalar.argument for scalar in scalars))
+    arguments: tuple[Buffer | Expr, ...] = (
+        *counts,
+        *buffers,
+        *(scalar.argument for scalar in scalars),
+    )
     call = allocating(memory.pools, Invoke(name, arguments))
     for var in grid.rounds.values():
         assert var.stop is not None

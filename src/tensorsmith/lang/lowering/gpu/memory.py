@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Set
 
 from tensorsmith.errors import ScheduleError, UnsupportedError
@@ -11,7 +10,7 @@ from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import as_index, maximum
 from tensorsmith.ir.expr import Dim, Expr
 from tensorsmith.ir.simplify import Simplifier
-from tensorsmith.ir.sizes import format_shape, ravel
+from tensorsmith.ir.sizes import format_shape, product, ravel
 from tensorsmith.ir.stmt import Allocate, For, Let, Stmt, View, block
 from tensorsmith.ir.traverse import map_bodies, swap_buffers, walk_stmt
 from tensorsmith.lang.lowering.gpu.threads import Grid
@@ -54,7 +53,7 @@ class Memory:
         return array
 
     def _slice(self, buffer: Buffer) -> View:
-        size = self._simplify(math.prod(self._bound(n, buffer) for n in buffer.shape))
+        size = as_index(product(self._bound(n, buffer) for n in buffer.shape))
         counts = [self._grid.sizes[tag] for tag in self._grid.indices]
         shape = tuple(map(self._simplify.size, (*counts, size)))
         self.pools.append(pool := Buffer(f"{buffer.name}.pool", buffer.dtype, shape))

@@ -104,7 +104,8 @@ class _Vector:
         """The loads that all lanes make or none, and when. Padding then guards just the load,
         and not the store after it, so a thread can have several loads under way."""
         found: dict[Load, Expr] = {}
-        pending, seen, by_lane = [(value, TRUE)], set(), set()
+        pending: list[tuple[Expr, Expr]] = [(value, TRUE)]
+        seen, by_lane = set(), set()
         while pending:
             expr, condition = place = pending.pop()
             if not expr.reads_memory or place in seen:
