@@ -69,6 +69,6 @@ def test_functions_are_close(gpu_backend):
     for label, name, actual, expected in evaluate(tables, gpu_backend):
         # The least that OpenCL and Metal promise is 16 units, and both may flush denormals.
         info = ml_dtypes.finfo(as_dtype(name).numpy)
-        np.testing.assert_allclose(
-            actual, expected, 16 * float(info.eps), float(info.smallest_normal), err_msg=label
-        )
+        # As on a CPU, the error of 1 + erf is absolute.
+        floor = 4 * info.eps if label.startswith("erf_plus_one") else info.smallest_normal
+        np.testing.assert_allclose(actual, expected, 16 * float(info.eps), floor, err_msg=label)

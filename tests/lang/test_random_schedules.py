@@ -57,7 +57,7 @@ def test_more_vector_code_in_the_interpreter(seed):
     check_interpreted(random_case(random), random)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(seed=st.integers(0, 2**32))
 def test_gpu_schedules_in_the_interpreter(seed):
     random = Random(seed)

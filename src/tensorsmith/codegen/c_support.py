@@ -256,7 +256,7 @@ class Support:
         if op == "%":
             return f"{self._libm('fmod', dtype)}(a, b)"
         rest = f"{self.binary('%', dtype)}(a, b)"
-        zero = f"{self._libm('copysign', dtype)}({self.literal(0, dtype)}, b)"
+        zero = f"(b < 0 ? {self.literal(-0.0, dtype)} : {self.literal(0.0, dtype)})"
         return f"(a = {rest}) == 0 ? {zero} : (a < 0) != (b < 0) ? a + b : a"
 
     def _integer_op(self, op: str, dtype: DType) -> str:

@@ -91,8 +91,8 @@ TS_INLINE uint16_t ts_to_half(float a) {{
 }}"""
 
 # Apple's compiler assumes that there is no NaN, unless this pragma or its options say otherwise.
-_METAL_PRELUDE = f"""#include <metal_stdlib>
-#pragma METAL fp math_mode(safe)
+_METAL_PRELUDE = f"""#pragma METAL fp math_mode(safe)
+#include <metal_stdlib>
 using namespace metal;
 #define TS_INLINE static inline
 {_STATUS.format("atomic_int")}
