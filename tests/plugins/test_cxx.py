@@ -142,6 +142,16 @@ def test_sizes_that_only_infer_output_knows_are_found_at_run_time(ours):
         module(normal(77, 2, 3))
 
 
+def test_it_can_change_a_size_inside_a_loop(ours):
+    model = onnx_model("""m (float[n] x, int64 trips) => (float[k] y) {
+        y = Loop(trips, "", x) <body = b (int64 i, bool go, float[p] v) => (bool go, float[q] w) {
+            w, places = com.acme.Peaks(v)
+        }>
+    }""")
+    x = normal(21)
+    np.testing.assert_array_equal(ts.compile(model, plugins=ours)(x, np.int64(2)), peaks(x, 4)[0])
+
+
 def test_a_plugin_on_constants_is_left_to_run_time(ours):
     graph = ts.Graph()
     limited = ours.Saturate(graph.constant(np.float32([-2, 2])), top=1)
@@ -181,14 +191,19 @@ def test_targets_and_forms_that_cannot_hold_it(ours, compiled, tmp_path):
 def test_two_builds_with_the_same_names_share_a_model(ours, tmp_path):
     folder = shutil.copytree(EXTERNS, tmp_path / "externs")
     spec = cxx_spec()
-    text = (folder / "ops.cc").read_text()
-    (folder / "ops.cc").write_text(text.replace("? -top :", "? T(0) :"))
+    # The other's lower limit comes from a C file and a prebuilt object.
+    text = (folder / "ops.cc").read_text().replace("? -top :", "? T(one() - two()) :")
+    (folder / "ops.cc").write_text(f'extern "C" float one(), two();\n{text}')
+    (folder / "one.c").write_text("float one(void) { return 1; }")
+    (folder / "two.c").write_text("float two(void) { return 2; }")
+    subprocess.run([tool("gcc"), "-fPIC", "-c", "two.c"], cwd=folder, check=True)
+    spec["Saturate"]["externs"]["infer_output"] |= {"source": "one.c", "lib": "two.o"}
     other = build_plugins(spec, externs_dir=folder)["tensorsmith"]
     graph = ts.Graph()
     x = graph.input("x", (2,))
-    graph.output("ours", ours.Saturate(x, top=1))
-    graph.output("other", other.Saturate(x, top=1))
-    np.testing.assert_array_equal(ts.compile(graph)(np.float32([-3, 3])), [[-1, 1], [0, 1]])
+    graph.output("ours", ours.Saturate(x, top=2))
+    graph.output("other", other.Saturate(x, top=2))
+    np.testing.assert_array_equal(ts.compile(graph)(np.float32([-3, 3])), [[-2, 2], [-1, 2]])
     del spec["Saturate"]["externs"]["cpu_compute"]["source"]
     with pytest.raises(ts.Error, match=r"(?s)undefined.*saturate_all<float>.*instantiate it"):
         build_plugins(spec, externs_dir=folder)

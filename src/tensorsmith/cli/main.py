@@ -11,7 +11,7 @@ import typer
 from tensorsmith._version import __version__
 from tensorsmith.cli import bench, check, compile, config, demo, inspect, profile, rpc, run, tune  # noqa: A004
 from tensorsmith.cli.display import printable
-from tensorsmith.errors import Error
+from tensorsmith.errors import Error, ToolchainError
 
 app = typer.Typer(
     add_completion=False,
@@ -53,6 +53,9 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="tensorsmith")
+    except ToolchainError as error:
+        # A compiler's messages point into the lines above them.
+        sys.exit("\n".join(map(printable, f"error: {error}".split("\n"))))
     except Error as error:
         sys.exit(f"error: {printable(str(error))}")
     except MemoryError:
