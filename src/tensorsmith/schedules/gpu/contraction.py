@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tensorsmith.ir.buffer import Scope
 from tensorsmith.ir.expr import Axis
-from tensorsmith.ir.sizes import same_size, static_shape
+from tensorsmith.ir.sizes import same_size
 from tensorsmith.lang.reindexing import factors
 from tensorsmith.lang.relations import roots
 from tensorsmith.lang.stage import Stage
@@ -24,8 +24,8 @@ from tensorsmith.schedules.gpu.tiles import Problem, Side, Tiling
 from tensorsmith.schedules.loops import epilogue
 from tensorsmith.target import Gpu
 
-# What open sizes count as: enough for middling tiles, which are never far from the best.
-_OPEN_SIDE = 768
+# The tiles for an open size should do well if it is any of these.
+_OPEN_SIDES = (128, 1024, 8192, 65536)
 # Less work than this, or a shorter sum, is over before shared memory would pay.
 _LEAST_WORK = 1 << 15
 _LEAST_DEPTH = 4
@@ -56,7 +56,7 @@ class _Roles:
 def schedule_contraction(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
     """Schedule `stage` and its epilogue if it is a contraction. Gives the stages that it took."""
     roles = _Roles.of(stage.op)
-    if roles is None or typical(stage.op.reduce_axis, _OPEN_SIDE) < _LEAST_DEPTH:
+    if roles is None or typical(stage.op.reduce_axis, _LEAST_DEPTH) < _LEAST_DEPTH:
         return []
     if typical(stage.leaves, _LEAST_WORK) < _LEAST_WORK:
         return []
@@ -66,16 +66,14 @@ def schedule_contraction(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
     last = next(axis for axis in reversed(store.storage_order) if not is_unit(axis))
     swapped = any(last in roots(store.relations, p) for axis in roles.left for p in parts[axis])
     rows, columns = (roles.right, roles.left) if swapped else (roles.left, roles.right)
-    problem = Problem(
-        typical(roles.batch, 1),
-        *(typical(axes, _OPEN_SIDE) for axes in (rows, columns, total.op.reduce_axis)),
-        itemsize=total.op.outputs[0].dtype.size,
-        is_static=static_shape([axis.extent for axis in total.leaves]) is not None,
-    )
-    tiling = Tiling.choose(problem, gpu)
+    groups = (rows, columns, total.op.reduce_axis)
+    problems = {
+        Problem(typical(roles.batch, guess // _OPEN_SIDES[0]), *(typical(g, guess) for g in groups))
+        for guess in _OPEN_SIDES
+    }
+    tiling = Tiling.choose(problems, total.op.outputs[0].dtype.size, gpu)
     tiles, slices = _in_tiles(_as_matrices(flow, total, rows, columns), tiling)
-    groups = [[part for axis in axes for part in parts[axis]] for axes in (rows, columns)]
-    row, column = (merge(store, group) for group in groups)
+    row, column = (merge(store, [p for a in axes for p in parts[a]]) for axes in (rows, columns))
     if tiling.parts == 1:
         accumulator = _in_registers(tiles, slices, tiling)
         accumulator.compute_at(store, _store_tiles(store, row, column, tiling))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Set
 from dataclasses import dataclass
 
 from tensorsmith.schedules.gpu.grid import LANES, PROCESSORS
@@ -52,8 +54,6 @@ class Problem:
     rows: int
     columns: int
     depth: int
-    itemsize: int
-    is_static: bool
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,13 @@ class Tiling:
     parts: int
 
     @staticmethod
-    def choose(problem: Problem, gpu: Gpu) -> Tiling:
-        results = problem.batch * problem.rows * problem.columns
-        parts = _PARTS if problem.is_static and results <= _FEW_RESULTS else (1,)
-        options = itertools.starmap(Tiling, itertools.product(_SIDES, _SIDES, (32, 16, 8), parts))
-        fitting = (option for option in options if option._fits(problem.itemsize, gpu))
-        return min(fitting, key=lambda option: option._cycles(problem))
+    def choose(problems: Set[Problem], itemsize: int, gpu: Gpu) -> Tiling:
+        """The best for the one problem, or for those that open sizes may make it, on average."""
+        first, *others = problems
+        is_small = not others and first.batch * first.rows * first.columns <= _FEW_RESULTS
+        choices = itertools.product(_SIDES, _SIDES, (32, 16, 8), _PARTS if is_small else (1,))
+        fitting = (one for one in itertools.starmap(Tiling, choices) if one._fits(itemsize, gpu))
+        return min(fitting, key=lambda one: math.prod(sorted(map(one._cycles, problems))))
 
     @property
     def threads(self) -> int:
