@@ -2,12 +2,11 @@
 
 import argparse
 import statistics
-import time
 from collections.abc import Iterator
 from functools import partial
 
 from models import MODELS
-from timing import median_seconds, print_table, speed_up
+from timing import in_turns, print_table, speed_up
 
 import tensorsmith as ts
 
@@ -28,11 +27,7 @@ def measure(name: str, rounds: int) -> Iterator[list[object]]:
     for sizes in settings:
         feed = model.inputs(**sizes)
         exact = ts.compile(model.path(), shapes={key: x.shape for key, x in feed.items()})
-        times: tuple[list[float], list[float]] = [], []
-        for _ in range(rounds):
-            for module, seconds in zip((general, exact), times, strict=True):
-                time.sleep(0.01)  # The other library's threads stop spinning.
-                seconds.append(median_seconds(partial(module.run, feed), 0.15))
+        times = in_turns([partial(module.run, feed) for module in (general, exact)], rounds)
         cells = (f"{statistics.median(seconds) * 1e3:.3g}" for seconds in times)
         setting = ", ".join(f"{key} {size}" for key, size in sizes.items())
         yield [name, setting, *cells, f"{speed_up(*times):.2f}x"]

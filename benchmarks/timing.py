@@ -70,6 +70,16 @@ def speed_up(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
 
 
+def in_turns(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
+    """The seconds of each of our own `calls` in each round. They can share a process."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, seconds in zip(calls, times, strict=True):
+            time.sleep(0.01)  # The last library's threads stop spinning.
+            seconds.append(median_seconds(call, 0.15))
+    return times
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A Markdown table, ready for docs/performance.md. Each row appears as soon as it is known."""
     for row in itertools.chain([header, ["---"] * len(header)], rows):
