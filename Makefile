@@ -27,6 +27,7 @@ lint: $(VENV)/test.installed
 bench: $(VENV)/bench.installed
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+	$(BIN)/python benchmarks/open_sizes.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/quantization.py
 	$(BIN)/python benchmarks/gpu_speed.py

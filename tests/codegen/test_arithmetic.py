@@ -20,6 +20,8 @@ INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 DTYPES = ["bool", *INTEGERS, *FLOATS]
 EXACT_FUNCTIONS = ["neg", "abs", "round", "floor", "ceil", "trunc", "sqrt"]
+# Parts of softmax and GELU, with other promises, which test_approximations.py holds them to.
+SPECIAL_PURPOSE = {"exp_below_zero", "erf_plus_one"}
 EXPONENTS = [-2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 5]
 
 # The oldest processor has no fused multiply-add, no rounding and no float16 conversion.
@@ -163,7 +165,7 @@ def test_other_processors_and_compilers_agree(where, name, tmp_path):
             return run_with_gcc(module, inputs, tmp_path)
         return run_elsewhere(module, target, inputs, tmp_path)
 
-    approximate = [*APPROXIMATIONS] if name == "float32" else []
+    approximate = sorted(APPROXIMATIONS.keys() - SPECIAL_PURPOSE) if name == "float32" else []
     functions = operators(name) | casts(name)
     functions |= {f: lambda a, b, f=f: build.call(f, a) for f in approximate}
     for function, actual, expected in evaluate(functions, pairs(name), True, target, run):
@@ -177,7 +179,7 @@ def test_other_processors_and_compilers_agree(where, name, tmp_path):
 @pytest.mark.parametrize("name", FLOATS)
 def test_functions_are_close(name, vectorized, target):
     functions = {f"**{power}": lambda a, b, power=power: a**power for power in EXPONENTS}
-    for f in INTRINSICS.keys() - EXACT_FUNCTIONS:
+    for f in INTRINSICS.keys() - EXACT_FUNCTIONS - SPECIAL_PURPOSE:
         count = 2 if f in ("pow", "atan2") else 1
         functions[f] = lambda *x, f=f, count=count: build.call(f, *x[:count])
     info = ml_dtypes.finfo(as_dtype(name).numpy)
