@@ -75,7 +75,6 @@ print(mock.run_on_gpu(library, c_int64(len(library)), a, b, c_int64(3), stream, 
 """
 
 
-@pytest.mark.hardware  # It needs the CUDA toolkit.
 @on("cuda-forward")
 def test_the_gpu_kernel_works_on_tensorflows_stream(gpu_backend, tmp_path):
     tf = pytest.importorskip("tensorflow")

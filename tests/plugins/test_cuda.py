@@ -14,7 +14,7 @@ import tensorsmith as ts
 from tensorsmith.plugins import build_plugins
 from tensorsmith.runtime import arguments
 
-pytestmark = [pytest.mark.slow, pytest.mark.hardware]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
