@@ -81,7 +81,8 @@ def schedule_contraction(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
     else:
         partial = flow.schedule[flow.schedule.rfactor(tiles.op.output(0), tiles.op.reduce_axis[0])]
         accumulator = _in_registers(partial, slices, tiling)
-        accumulator.compute_at(partial, _store_tiles(partial, *partial.op.axis[-2:], tiling))
+        *_, row, column = partial.op.axis
+        accumulator.compute_at(partial, _store_tiles(partial, row, column, tiling))
         tiles.set_scope("local")
         tiles.compute_at(store, spread(store, store.fuse(*store.leaves)))
     for copy in slices:
