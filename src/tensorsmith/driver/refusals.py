@@ -20,8 +20,7 @@ def refusing_by_name(
     try:
         yield
     except (ScheduleError, UnsupportedError):
-        reasons = _reasons(kernels, origins, gpu) if gpu and origins else {}
-        if not gpu or not reasons:
+        if not (gpu and origins and (reasons := _reasons(kernels, origins, gpu))):
             raise
         listed = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in reasons.items())
         raise UnsupportedError(f"these operators cannot run on {gpu.kind}: {listed}") from None
