@@ -160,6 +160,15 @@ def test_an_expansion_runs_inside_its_depthwise_convolution(
     check(model, kernels=1, x=image)
 
 
+def test_a_chained_convolution_and_the_residual_share_a_view():
+    def model(x):
+        image = ops.transpose(x, (0, 3, 1, 2))
+        mixed = ops.conv(image, normal(8, 8, 1, 1))
+        return ops.add(ops.conv(mixed, normal(8, 1, 3, 3), pads=1, groups=8), image)
+
+    check(model, kernels=1, x=(1, 6, 6, 8))
+
+
 def test_the_projections_of_attention_are_one_product():
     def model(x):
         q, k, v = (ops.matmul(x, normal(12, 16, seed=at) / 4) for at in range(3))

@@ -132,7 +132,9 @@ def _chain_windows(
         value = group.outputs[0] if len(group.outputs) == 1 else None
         user, *others = readers.get(value, [None]) if value else [None]
         if user and not others and _is_chained(group, user):
-            homes[user][0].nodes[:0] = [n for n in group.nodes if n not in homes[user][0].nodes]
+            # A view that both read is in both, and must come before its first reader.
+            (host,) = homes[user]
+            host.nodes = list(dict.fromkeys([*group.nodes, *host.nodes]))
         else:
             kept.append(group)
     return kept
