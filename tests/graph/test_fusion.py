@@ -179,6 +179,13 @@ def test_the_projections_of_attention_are_one_product():
     check(model, kernels=2, x=(2, 9, 12))
 
 
+def test_a_scale_that_turns_integers_into_floats_stays_before_the_product():
+    graph = ts.Graph()
+    pixels = graph.input("pixels", (2, 4, 4), "uint8")
+    graph.output("y", (pixels / 255.0) @ (pixels * 0.5))
+    assert_close(ts.compile(graph)(np.full((2, 4, 4), 255, "uint8")), np.full((2, 4, 4), 510, "f"))
+
+
 def test_a_decomposed_gelu_is_recognised():
     def model(x):
         y = ops.matmul(x, normal(12, 20))

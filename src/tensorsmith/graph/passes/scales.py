@@ -45,7 +45,10 @@ def _scaling(node: Node, arguments: dict[str, Any]) -> tuple[Value, float] | Non
     if node.operator is ops.multiply and number_in(other) is None:
         x, other = other, x
     number = number_in(other)
-    if not number or not isinstance(x, Value) or x.ndim != node.outputs[0].ndim:
+    if not number or not isinstance(x, Value):
+        return None
+    # The product may also convert integers, or add axes.
+    if x.dtype is not FLOAT32 or x.ndim != node.outputs[0].ndim:
         return None
     factor = number if node.operator is ops.multiply else 1 / number
     return (x, factor) if _SMALLEST <= abs(factor) <= _LARGEST else None
