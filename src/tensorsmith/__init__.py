@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from tensorsmith._version import __version__
 from tensorsmith.errors import Error
 from tensorsmith.runtime.executor import GraphExecutor
+from tensorsmith.runtime.function import Function
 from tensorsmith.runtime.gpu import Loadable, drivers
-from tensorsmith.runtime.module import Function, Module, load_module
+from tensorsmith.runtime.module import Module, load_module
 from tensorsmith.runtime.params import load_param_dict, save_param_dict
 from tensorsmith.runtime.registry import get_global_func, register_global_func
 from tensorsmith.runtime.tensor import (

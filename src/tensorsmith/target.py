@@ -30,7 +30,6 @@ class Processor:
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
-    l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     integer_dots: str = ""
 

@@ -13,7 +13,13 @@ from dataclasses import dataclass, field
 
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.layout import Layouts
-from tensorsmith.graph.patterns import is_batched_product, pattern, reads_in_place, reads_own_row
+from tensorsmith.graph.patterns import (
+    is_batched_product,
+    is_view,
+    pattern,
+    reads_in_place,
+    reads_own_row,
+)
 from tensorsmith.graph.rewrite import users
 from tensorsmith.graph.views import Views
 from tensorsmith.ir.sizes import estimate, product, same_size, static_shape
@@ -162,13 +168,11 @@ def _can_join(node: Node, consumers: list[Node], hosts: list[Group], views: View
         return False
     if any(user.subgraphs or pattern(user).is_opaque for user in consumers):
         return False
-    if pattern(node).view is not None:
+    if is_view(node):
         # Views are repeated in every kernel that reads them, but a reduction takes only cheap ones.
-        elementwise = all(
-            pattern(user).formula and pattern(user).view is None for user in consumers
-        )
+        elementwise = all(pattern(user).formula and not is_view(user) for user in consumers)
         return node in views.strided or elementwise or not any(g.anchor for g in hosts)
-    if len(hosts) != 1 or any(pattern(user).view is not None for user in consumers):
+    if len(hosts) != 1 or any(map(is_view, consumers)):
         return False
     (value,), (host,) = node.outputs, hosts
     is_epilogue = pattern(node).formula is not None or not host.anchors

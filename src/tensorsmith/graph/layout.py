@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
-from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.patterns import is_view, pattern
 from tensorsmith.graph.rewrite import users
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import product, ravel, same_size
@@ -79,7 +79,7 @@ class Layouts:
 def _sparing_a_transpose(node: Node, consumers: Sequence[Node | None]) -> Order | None:
     """The order that makes a value's only use free, if that is a transpose of its outer axes."""
     user = consumers[0] if len(consumers) == 1 else None
-    if not user or user.operator is not ops.transpose or pattern(node).view is not None:
+    if not user or user.operator is not ops.transpose or is_view(node):
         return None
     rank, axes = user.inputs[0].ndim, user.arguments["axes"]
     order = () if axes is None else normal_axes(axes, rank)

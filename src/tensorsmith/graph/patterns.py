@@ -10,7 +10,7 @@ from tensorsmith.graph.graph import Node, Value
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import Load
 from tensorsmith.ir.simplify import simplify
-from tensorsmith.ir.sizes import same_shape
+from tensorsmith.ir.sizes import same_shape, static_shape
 from tensorsmith.lang.tensor import ComputeOp, Tensor, operations
 from tensorsmith.lang.transform import inliner
 from tensorsmith.ops.operator import Definition
@@ -88,6 +88,16 @@ def number_in(operand: object) -> float | None:
     if isinstance(operand, Value) and operand.data is not None and operand.data.size == 1:
         return float(operand.data.item())
     return float(operand) if isinstance(operand, int | float) else None
+
+
+def is_view(node: Node) -> bool:
+    return pattern(node).view is not None
+
+
+def is_depthwise(node: Node) -> bool:
+    """Whether `node` is a convolution of each channel with one filter of its own."""
+    groups = node.arguments.get("groups", 1)
+    return bool(groups > 1 and static_shape(node.inputs[1].shape[:2]) == (groups, 1))
 
 
 def is_batched_product(node: Node) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensorsmith.graph.graph import Node, Value
 from tensorsmith.graph.layout import Layouts
-from tensorsmith.graph.patterns import is_batched_product, pattern
+from tensorsmith.graph.patterns import is_batched_product, is_view, pattern
 from tensorsmith.ir.bounds import is_affine
 from tensorsmith.ir.expr import Expr, Var
 from tensorsmith.ir.simplify import Simplifier
@@ -30,7 +30,7 @@ class Views:
         layouts: Layouts,
     ) -> None:
         self._readers = readers
-        views = [node for node in nodes if pattern(node).view is not None]
+        views = list(filter(is_view, nodes))
         reshapes = set(filter(layouts.is_alias, views))
         self.strided: set[Node] = set()
         carried: set[Node] = set()

@@ -10,7 +10,8 @@ from typing import Any
 from tensorsmith.codegen.cache import content_key, scratch_folder
 from tensorsmith.errors import ArgumentTypeError, Error, accessing
 from tensorsmith.files import StrPath
-from tensorsmith.runtime.module import Function, Module, load_module
+from tensorsmith.runtime.function import Function
+from tensorsmith.runtime.module import Module, load_module
 
 
 def as_module(library: StrPath | Module) -> Module:

@@ -15,7 +15,7 @@ from tensorsmith.errors import ArgumentTypeError, ShapeError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.description import Parameter
-from tensorsmith.runtime.module import Function
+from tensorsmith.runtime.function import Function
 
 _NAME = re.compile(r"[A-Za-z_][\w.:]*")
 _ARITHMETIC = {

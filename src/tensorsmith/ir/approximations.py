@@ -43,7 +43,7 @@ _LARGEST_PLAIN_ANGLE = 4096
 _INVERSE_PI = (0x517CC1, 0xB72722, 0x0A94FE, 0x13ABE8, 0xFA9A6E, 0xE06DB1, 0x4ACC9E, 0x21C820)
 
 # Adding this to a small float rounds it to an integer, and leaves that in the lowest bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 _FRACTION_BITS = 23
 _BIAS = 127
 _HEADROOM = _FRACTION_BITS + 1
@@ -91,8 +91,8 @@ def _subtract_multiple(x: Expr, count: Expr, parts: Sequence[float]) -> Expr:
 
 def _reduce_exponent(x: Expr, bias: int, log_2: Sequence[float]) -> tuple[Expr, Expr]:
     """`n + bias`, in the low bits, and a small `r` such that `exp(x) = 2**n * exp(r)`."""
-    rounded = x * (1 / math.log(2)) + (_ROUNDER + bias)
-    return _bits(rounded), _subtract_multiple(x, rounded - (_ROUNDER + bias), log_2)
+    rounded = x * (1 / math.log(2)) + (ROUNDER + bias)
+    return _bits(rounded), _subtract_multiple(x, rounded - (ROUNDER + bias), log_2)
 
 
 def _split_exponential(x: Expr, bias: int, log_2: Sequence[float]) -> tuple[Expr, Expr]:
@@ -164,8 +164,8 @@ def _log(x: Expr) -> Expr:
 def _reduce_angle(x: Expr, phase: float) -> Expr:
     """An angle within about pi / 2 of zero that has the sine of `x + phase * pi`."""
     turns = x * (1 / math.pi)
-    rounded = (turns + phase if phase else turns) + _ROUNDER
-    r = _subtract_multiple(x, (rounded - _ROUNDER) - phase, _PI)
+    rounded = (turns + phase if phase else turns) + ROUNDER
+    r = _subtract_multiple(x, (rounded - ROUNDER) - phase, _PI)
     return _float(_bits(r) ^ (_bits(rounded) << 31))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.ir.approximations import ROUNDER
 from tensorsmith.ir.build import call, cast, const, maximum, minimum, reinterpret, select
 from tensorsmith.ir.dtype import FLOAT32, INT32, UINT8, DType, as_dtype
 from tensorsmith.ir.expr import Expr
@@ -21,9 +22,6 @@ from tensorsmith.ops.broadcasting import elementwise
 from tensorsmith.ops.operator import Operator, operator, require_equal
 from tensorsmith.ops.precision import converted, working_dtype
 from tensorsmith.ops.validate import common_dtype, normal_axis, require_float, require_rank
-
-# Floats of this size are whole numbers, so adding it rounds, and leaves the result in the low bits.
-_ROUNDER = 1.5 * 2**23
 
 
 def _entry(table: Tensor, x: Tensor, indices: Sequence[Expr], axis: int, block: int) -> Expr:
@@ -85,8 +83,8 @@ def requantize(
     third of the instructions, and a NaN gives some level or other."""
 
     def element(value: Expr, inverse: Expr, zero: Expr | int) -> Expr:
-        low, high = (_ROUNDER + end - cast(FLOAT32, zero) for end in levels)
-        level = minimum(maximum(value * inverse + _ROUNDER, low), high)
+        low, high = (ROUNDER + end - cast(FLOAT32, zero) for end in levels)
+        level = minimum(maximum(value * inverse + ROUNDER, low), high)
         return cast(dtype, reinterpret(INT32, level) + cast(INT32, zero))
 
     return elementwise("requantize", element, x, factor, 0 if zero_point is None else zero_point)

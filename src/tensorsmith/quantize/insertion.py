@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
-from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.patterns import is_view
 from tensorsmith.graph.rewrite import rewrite, users
 from tensorsmith.ops.logic import where
 from tensorsmith.ops.quantization import dequantize, quantize
@@ -82,7 +82,7 @@ class Insertion:
                 continue
             while (node := value.producer) and len(node.outputs) == 1 and not node.subgraphs:
                 stored[value] = self._grids[layer.input]
-                moves = pattern(node).view is not None or node.operator is ops.max_pool
+                moves = is_view(node) or node.operator is ops.max_pool
                 if not moves or len(node.inputs) > 1 or len(self._readers[node.inputs[0]]) > 1:
                     break
                 (value,) = node.inputs

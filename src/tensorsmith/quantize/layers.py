@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.passes.algorithms import Blocking
-from tensorsmith.graph.passes.integer_products import columns_last, is_depthwise
+from tensorsmith.graph.passes.integer_products import columns_last
+from tensorsmith.graph.patterns import is_depthwise
 from tensorsmith.ir.dtype import FLOAT32, INT8
 from tensorsmith.ir.sizes import estimate
 from tensorsmith.lang.dots import Dot, cheapest_first

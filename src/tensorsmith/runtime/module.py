@@ -1,170 +1,23 @@
-"""Modules and their functions: what Python programs call."""
+"""Modules: the libraries and the device code that Python programs load."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
-import threading
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, BinaryIO, NoReturn
 
-import numpy as np
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, Error, UnknownNameError
+from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnknownNameError
 from tensorsmith.files import StrPath, open_file, replacing
 from tensorsmith.runtime import abi, device_code
-from tensorsmith.runtime.arguments import Arguments
-from tensorsmith.runtime.builtin import builtin, introduce_torch
-from tensorsmith.runtime.description import Parameter, Signature, read_description, signatures
+from tensorsmith.runtime.description import signatures
 from tensorsmith.runtime.device_code import Code
-from tensorsmith.runtime.gpu import drivers
-from tensorsmith.runtime.loader import Instance
+from tensorsmith.runtime.function import Function, Image
 from tensorsmith.runtime.params import Params, contents
-from tensorsmith.runtime.registry import HOST
-from tensorsmith.runtime.tensor import Device, Tensor, cpu, require_local, tensor
+from tensorsmith.runtime.tensor import Device, cpu, require_local
 from tensorsmith.runtime.timing import Plan, Timings
-
-
-class _Image:
-    """An open library file, loaded when first needed. Functions keep it alive."""
-
-    def __init__(self, file: BinaryIO, label: StrPath, threads: int | None) -> None:
-        weakref.finalize(self, file.close)
-        self.file = file
-        self.description = read_description(file, label)
-        self._label = label
-        self._threads = threads
-        self._instance: Instance | None = None
-        self._loading = threading.Lock()
-        self.device: str = self.description["target"].get("device", "cpu")
-        if self.device != "cpu":
-            drivers.offer(self, self.device)
-
-    @property
-    def instance(self) -> Instance:
-        if self._instance is None:
-            with self._loading:
-                if self._instance is None:
-                    self._instance = Instance(
-                        self.file, self._label, self.description, self._threads, HOST
-                    )
-        return self._instance
-
-
-class Function:
-    """A compiled function.
-
-    Called with its inputs and then its outputs, it fills the outputs. Called with inputs only, it
-    returns new arrays: one, or a tuple of several. If an input is on a GPU, they are tensors there.
-    """
-
-    def __init__(self, image: _Image, number: int, signature: Signature) -> None:
-        self._image = image
-        self._number = number
-        self._signature = signature
-        self._knows_torch = False
-        self.name: str = signature.name
-        self.inputs: tuple[Parameter, ...] = signature.inputs
-        self.outputs: tuple[Parameter, ...] = signature.outputs
-
-    def __repr__(self) -> str:
-        return f"<tensorsmith.Function {self._signature}>"
-
-    def __call__(self, *arguments: Any) -> Any:
-        results = self._builtin(*arguments)
-        if type(results) is not tuple:
-            results = self._recover(results, arguments)
-        return results[0] if len(results) == 1 else results or None
-
-    @cached_property
-    def _builtin(self) -> Callable[..., Any]:
-        drivers.claim(self._image.device)
-        dtypes = [output.dtype for output in self.outputs]
-        return builtin(self._image.instance, self._number, dtypes)
-
-    def _recover(self, verdict: Any, arguments: Sequence[Any]) -> tuple[NDArray[Any], ...]:
-        """Finish a call that the built-in failed or declined."""
-        if verdict is NotImplemented:
-            if not self._knows_torch and hasattr(sys.modules.get("torch"), "nn"):
-                self._knows_torch = True
-                introduce_torch(self._image.instance)
-            arguments = [item.__array__() if type(item) is Tensor else item for item in arguments]
-            arguments = self._with_defaults(arguments)
-            verdict = self._builtin(*arguments)
-        if verdict is None:
-            raise self._image.instance.error()
-        return self._call(arguments) if verdict is NotImplemented else verdict
-
-    def _with_defaults(self, given: Sequence[Any]) -> Sequence[Any]:
-        left_out = self.inputs[len(given) :]
-        if left_out and all(parameter.optional for parameter in left_out):
-            return [*given, *[None] * len(left_out)]
-        return given
-
-    def _call(self, given: Sequence[Any]) -> tuple[Any, ...]:
-        """The general route, which takes any tensor. Gives the outputs that it allocated."""
-        signature, instance = self._signature, self._image.instance
-        results: dict[int, Any] = {}
-
-        def allocate(_user: int, output: int, _dtype: Any, ndim: int, shape: Any) -> int | None:
-            dtype = abi.numpy_dtype(self.outputs[output].dtype)
-            try:
-                results[output], address = arguments.new_output(tuple(shape[:ndim]), dtype)
-            except (Error, MemoryError, ValueError):
-                return None
-            return address
-
-        if len(given) == len(signature.parameters):
-            arguments = Arguments.typed(given, signature.parameters, signature.is_output)
-            allocator = None
-        elif len(given) == len(self.inputs):
-            arguments = Arguments.typed(given, self.inputs, [False] * len(given))
-            allocator = ctypes.pointer(abi.Allocator(abi.Allocate(allocate)))
-        else:
-            raise ArgumentTypeError(
-                f"{signature} takes {len(self.inputs)} inputs, alone or with "
-                f"{len(self.outputs)} outputs, got {len(given)} arguments"
-            )
-        call = (instance.handle, self._number, arguments.values, len(given))
-        if instance.devices and (gpu := arguments.gpu):
-            size = ctypes.sizeof(abi.CallOptions)
-            options = abi.CallOptions(size, gpu.device_id, arguments.stream, allocator, True)
-            failed = instance.devices.call(*call, options) or (
-                arguments.must_wait and instance.devices.synchronize(gpu.device_id, None)
-            )
-        else:
-            failed = instance.library.call(*call, allocator)
-        if failed:
-            raise instance.error()
-        return tuple(results[at] for at in sorted(results))
-
-    def _time(self, plan: Plan, device: Device, *given: Any) -> Timings:
-        signature, instance = self._signature, self._image.instance
-        drivers.claim(self._image.device)
-        given = tuple(self._with_defaults(given))
-        if device.device_id and device.device_type != abi.CPU:
-            # The library would take host tensors to its first GPU.
-            given = tuple(tensor(x, device) if isinstance(x, np.ndarray) else x for x in given)
-        # The first call also starts the threads and touches the memory.
-        if outputs := self._call(given):
-            sides = (iter(given), iter(outputs))
-            given = tuple(next(sides[is_output]) for is_output in signature.is_output)
-        arguments = Arguments.typed(given, signature.parameters, signature.is_output)
-        if arguments.gpu:
-            arguments.gpu.sync()  # The library times on the null stream.
-        call = (instance.handle, self._number, arguments.values, len(given))
-
-        def seconds_for(number: int) -> float:
-            seconds = ctypes.c_double()
-            if instance.library.time(*call, number, seconds):
-                raise instance.error()
-            return seconds.value
-
-        return plan.measure(seconds_for)
 
 
 class Module:
@@ -173,7 +26,7 @@ class Module:
     _imported: Sequence[Code] = ()
 
     def __init__(self, file: BinaryIO, label: StrPath, threads: int | None = None) -> None:
-        self._image = _Image(file, label, threads)
+        self._image = Image(file, label, threads)
         numbered = enumerate(signatures(self._image.description).values())
         self._adopt([Function(self._image, number, signature) for number, signature in numbered])
 

@@ -8,6 +8,7 @@ from typing import Any
 from tensorsmith import ops
 from tensorsmith.choices import Decisions
 from tensorsmith.graph.graph import Graph, Node, Value
+from tensorsmith.graph.patterns import is_depthwise
 from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32
 from tensorsmith.ir.sizes import estimate, format_shape, static_shape
@@ -68,7 +69,7 @@ def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> A
         panels = blocking.pack(transform_filters(weight, filter_transform(tile)))
         return winograd_conv(x, panels, filters, geometry["pads"], tile)
     filters_last = ops.transpose(weight, (*range(2, x.ndim), 1, 0))
-    if groups > 1 and static_shape(weight.shape[:2]) == (groups, 1):
+    if is_depthwise(node):
         return depthwise_conv(x, filters_last, **geometry)
     return packed_conv(x, blocking.pack(filters_last, groups), filters, **geometry)
 

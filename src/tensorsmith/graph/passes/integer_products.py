@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.passes.algorithms import Blocking
+from tensorsmith.graph.patterns import is_depthwise
 from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import INT32, DType
 from tensorsmith.ir.sizes import product, same_shape, same_size
@@ -43,11 +44,6 @@ def columns_last(node: Node, weights: NDArray[Any]) -> NDArray[Any]:
     """The weights of a convolution or a matmul, in the order taps, steps, columns."""
     is_conv = node.operator is ops.conv
     return weights.transpose(*range(2, weights.ndim), 1, 0) if is_conv else weights
-
-
-def is_depthwise(node: Node) -> bool:
-    groups = node.arguments.get("groups", 1)
-    return bool(groups > 1 and node.inputs[1].shape[:2] == (groups, 1))
 
 
 def _best_dot(node: Node, blocking: Blocking) -> Dot | None:

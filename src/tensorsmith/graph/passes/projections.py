@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
-from tensorsmith.graph.patterns import is_batched_product, pattern
+from tensorsmith.graph.patterns import is_batched_product, is_view
 from tensorsmith.graph.rewrite import rewrite, users
 from tensorsmith.ir.sizes import estimate, product
 from tensorsmith.ops.slicing import narrow
@@ -78,6 +78,6 @@ def _projection(
         addends = [v.data for v in user.inputs if v.data is not None and v.shape == bias.shape]
         if addends:
             last, bias, user = user, addends[0], sole_reader(user)
-    while user and pattern(user).view is not None:
+    while user and is_view(user):
         user = sole_reader(user)
     return _Projection(node, last, weight, bias) if user and is_batched_product(user) else None

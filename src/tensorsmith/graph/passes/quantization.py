@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
 from tensorsmith.graph.passes.constants import constant_value
-from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.patterns import is_view
 from tensorsmith.graph.rewrite import rewrite
 from tensorsmith.ir.dtype import FLOAT32, INT32
 from tensorsmith.ir.sizes import product, same_size
@@ -83,10 +83,6 @@ def _dequantizes_bytes(node: Node) -> bool:
     return is_dequantize and node.inputs[0].dtype.bits == 8 and not node.arguments["block"]
 
 
-def _is_view(node: Node) -> bool:
-    return pattern(node).view is not None
-
-
 def _number(value: Value | float | None, default: float) -> float | None:
     """The one element of `value`, if that is constant."""
     if not isinstance(value, Value):
@@ -97,7 +93,7 @@ def _number(value: Value | float | None, default: float) -> float | None:
 
 def _unchanged_levels(node: Node, arguments: dict[str, Any]) -> Value | None:
     """The result of a quantisation that only undoes an earlier dequantisation."""
-    source = _Activation.behind(arguments["x"], lambda n: _is_view(n) or n.operator is ops.max_pool)
+    source = _Activation.behind(arguments["x"], lambda n: is_view(n) or n.operator is ops.max_pool)
     if source is None or source.levels.dtype is not node.outputs[0].dtype:
         return None
     same = _constant_parameters(arguments["scale"], arguments["zero_point"])
@@ -139,7 +135,7 @@ def _unclamped(x: Value) -> tuple[Value, NDArray[np.float64]]:
 
 
 def _integer_average(node: Node, arguments: dict[str, Any]) -> Any:
-    if (source := _Activation.behind(arguments["x"], _is_view)) is None:
+    if (source := _Activation.behind(arguments["x"], is_view)) is None:
         return None
     options = [(name, value) for name, value in arguments.items() if name != "x"]
     return pool_levels(source.levels, source.zero, node.operator, options) * source.scale
@@ -149,7 +145,7 @@ def _integer_product(node: Node, arguments: dict[str, Any]) -> Any:
     is_conv = node.operator is ops.conv
     x, weight = (value for _, value in list(node.operator.operands(arguments))[:2])
     found = _weights(weight, 0 if is_conv else 1) if is_conv or weight.ndim == 2 else None
-    if found is None or (source := _Activation.behind(x, _is_view)) is None:
+    if found is None or (source := _Activation.behind(x, is_view)) is None:
         return None
     levels, scales = (x.graph.shared_constant(array, weight.name) for array in found)
     centred = centre(source.levels, source.zero)

@@ -14,7 +14,7 @@ from tensorsmith.errors import ArgumentError, Error, ShapeError
 from tensorsmith.integrations.libraries import also
 from tensorsmith.integrations.shapes import Traced, derived_shapes, exact_shapes, require_fit
 from tensorsmith.runtime.dlpack import export_array
-from tensorsmith.runtime.module import Function
+from tensorsmith.runtime.function import Function
 
 _CPU = torch.device("cpu")
 

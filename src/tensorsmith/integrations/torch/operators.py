@@ -18,7 +18,7 @@ from tensorsmith.integrations import libraries
 from tensorsmith.integrations.torch.calls import Caller, recall, remember
 from tensorsmith.runtime import module as runtime
 from tensorsmith.runtime.description import Parameter
-from tensorsmith.runtime.module import Function
+from tensorsmith.runtime.function import Function
 
 _NAMESPACE: Any = torch.library.Library("tensorsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
 PLAIN_CPU = (

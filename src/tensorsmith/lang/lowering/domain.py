@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorsmith.errors import ScheduleError
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import ZERO, Axis, Expr, Var
+from tensorsmith.ir.expr import ZERO, Axis, Expr, Load, Var
 from tensorsmith.ir.simplify import Simplifier
 from tensorsmith.ir.sizes import normal, unravel
 from tensorsmith.ir.traverse import substitute
@@ -61,6 +61,11 @@ class Domain:
     def positions(self) -> dict[Var, Expr]:
         own = (*self.stage.op.axis, *self.stage.op.reduce_axis)
         return {axis: self.position(axis) for axis in own if axis in self.values}
+
+    def elements(self) -> list[Load]:
+        """The element of each output at which the stage stands."""
+        op = self.stage.op
+        return [Load(tensor, tuple(map(self.position, op.axis))) for tensor in op.outputs]
 
     def factor(self, split: Split) -> Expr:
         return as_index(split.factor(self.extent(split.whole)))

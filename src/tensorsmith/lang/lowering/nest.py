@@ -15,21 +15,29 @@ from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.build import all_of, as_index, logical_not, minimum
 from tensorsmith.ir.expr import FALSE, ONE, TRUE, ZERO, Axis, Const, Expr, Load, Select, Var
 from tensorsmith.ir.simplify import Simplifier
-from tensorsmith.ir.sizes import ceil_divide
-from tensorsmith.ir.stmt import NOTHING, Allocate, For, If, Let, Prefetch, Stmt, Store, block
+from tensorsmith.ir.stmt import (
+    NOTHING,
+    For,
+    If,
+    Let,
+    Stmt,
+    Store,
+    allocating,
+    block,
+)
 from tensorsmith.ir.traverse import substitute, substituter, swap_buffers
 from tensorsmith.lang.lowering.domain import Domain
 from tensorsmith.lang.lowering.gpu.nest import launch_nest
 from tensorsmith.lang.lowering.placement import Placement
+from tensorsmith.lang.lowering.prefetch import prefetches_for
 from tensorsmith.lang.lowering.regions import Demand, Region, domain_over, whole
 from tensorsmith.lang.lowering.storage import Storage, locate, storage_for
 from tensorsmith.lang.lowering.updates import accumulate, assign
 from tensorsmith.lang.relations import Split
 from tensorsmith.lang.stage import Stage
-from tensorsmith.lang.tensor import LoopOp, Tensor
+from tensorsmith.lang.tensor import LoopOp
 from tensorsmith.lang.tensorize import Tensorization
 
-_CACHE_LINE = 64
 _MOST_TILE_SIZES = 8
 
 
@@ -84,10 +92,7 @@ class _Nest:
         }
         scope = replace(scope, storage={**scope.storage, **storage})
         stages = (self._stage(stage, region, scope) for stage, region in regions.items())
-        body = block(*stages, then(scope))
-        for kept in reversed(storage.values()):
-            body = Allocate(kept.buffer, body)
-        return body
+        return allocating((kept.buffer for kept in storage.values()), block(*stages, then(scope)))
 
     def _stage(self, stage: Stage, region: Region, scope: _Scope) -> Stmt:
         op = self._placement.ops[stage]
@@ -203,7 +208,7 @@ class _Nest:
             inner = domain_over(producer, limits[producer], scope.simplify)
             demand.add(self._placement.compute(producer), inner)
         fetches = [
-            _prefetch(tensor, demand, domain.values[axis], ahead, scope)
+            scope.locate(prefetches_for(tensor, demand, domain.values[axis], ahead))
             for tensor, ahead in prefetches
         ]
         regions = {producer: limits[producer] for producer in here}
@@ -222,27 +227,23 @@ class _Nest:
                     f"the loop {loop.name} has {found} steps, and the intrinsic {wanted}"
                 )
         value = substitute(op.step, domain.positions())
-        store = scope.locate(assign(self._elements(domain)[0], value))
+        store = scope.locate(assign(domain.elements()[0], value))
         assert isinstance(store, Store)
         element = Load(store.buffer, store.indices)
         return tensorized.call(tensorized.windows(element, store.value, op.reducer, simplify))
 
-    def _elements(self, domain: Domain) -> list[Load]:
-        op = domain.stage.op
-        return [Load(tensor, tuple(map(domain.position, op.axis))) for tensor in op.outputs]
-
     def _store(self, domain: Domain, scope: _Scope) -> Stmt:
         values = map(substituter(domain.positions()), self._placement.compute(domain.stage).body)
-        return scope.locate(block(*map(assign, self._elements(domain), values)))
+        return scope.locate(block(*map(assign, domain.elements(), values)))
 
     def _reset(self, domain: Domain, scope: _Scope) -> Stmt:
         identities = self._placement.reduction(domain.stage).reducer.identities
-        return scope.locate(block(*map(assign, self._elements(domain), identities)))
+        return scope.locate(block(*map(assign, domain.elements(), identities)))
 
     def _update(self, domain: Domain, scope: _Scope) -> Stmt:
         reduction = self._placement.reduction(domain.stage)
         sources = map(substituter(domain.positions()), reduction.sources)
-        return scope.locate(accumulate(reduction.reducer, self._elements(domain), sources))
+        return scope.locate(accumulate(reduction.reducer, domain.elements(), sources))
 
 
 def _branch(
@@ -313,21 +314,3 @@ def _tile(split: Split, size: Expr, domain: Domain, scope: _Scope, inside: _Insi
             known = scope.assuming(all_of(test, steps <= left))
             chain = If(test, inside(domain.with_extent(split.inner, steps), known), chain)
     return chain
-
-
-def _prefetch(tensor: Tensor, demand: Demand, var: Expr, ahead: int, scope: _Scope) -> Stmt:
-    """One prefetch per cache line of what the iteration `ahead` of this one reads of `tensor`."""
-    if not isinstance(var, Var) or not demand.is_read([tensor]):
-        return NOTHING
-    region = demand.region([tensor], whole(tensor), clamp=False)
-    steps = [1] * (tensor.ndim - 1) + [_CACHE_LINE // tensor.dtype.size]
-    counts = [as_index(ceil_divide(s.extent, n)) for s, n in zip(region, steps, strict=False)]
-    lines = [Var("line", start=ZERO, stop=count) for count in counts]
-    indices = tuple(
-        substitute(span.first, {var: var + ahead}) + line * step
-        for span, line, step in zip(region, lines, steps, strict=False)
-    )
-    stmt: Stmt = Prefetch(tensor, indices)
-    for line, count in zip(reversed(lines), reversed(counts), strict=True):
-        stmt = For(line, count, stmt)
-    return scope.locate(stmt)

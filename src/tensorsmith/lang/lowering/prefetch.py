@@ -1,4 +1,4 @@
-"""Spreads a burst of prefetches over the loops that follow it.
+"""Makes a burst of prefetches for a later iteration, and spreads it over the loops that follow.
 
 A core has room for a few dozen outstanding misses, so it stalls on a long burst just as it would on
 the loads themselves. One or two in each step of the innermost loops overlap with the arithmetic.
@@ -12,13 +12,33 @@ from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import ZERO, Const, Dim, Expr, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
 from tensorsmith.ir.sizes import ceil_divide, larger, normal, same_size
-from tensorsmith.ir.stmt import Allocate, Block, For, If, Let, Prefetch, Stmt, block
+from tensorsmith.ir.stmt import NOTHING, Allocate, Block, For, If, Let, Prefetch, Stmt, block
 from tensorsmith.ir.traverse import bodies, map_bodies, rewrite_stmt, substitute
+from tensorsmith.lang.lowering.regions import Demand, whole
+from tensorsmith.lang.tensor import Tensor
 
 _CACHE_LINE = 64
 _MOST_PER_STEP = 4
 # Where the number of steps is open. With few of them, the processor must fetch the lines between.
 _OPEN_PER_STEP = 2
+
+
+def prefetches_for(tensor: Tensor, demand: Demand, var: Expr, ahead: int) -> Stmt:
+    """One prefetch per cache line of what the iteration `ahead` of this one reads of `tensor`."""
+    if not isinstance(var, Var) or not demand.is_read([tensor]):
+        return NOTHING
+    region = demand.region([tensor], whole(tensor), clamp=False)
+    steps = [1] * (tensor.ndim - 1) + [_CACHE_LINE // tensor.dtype.size]
+    counts = [as_index(ceil_divide(s.extent, n)) for s, n in zip(region, steps, strict=False)]
+    lines = [Var("line", start=ZERO, stop=count) for count in counts]
+    indices = tuple(
+        substitute(span.first, {var: var + ahead}) + line * step
+        for span, line, step in zip(region, lines, steps, strict=False)
+    )
+    stmt: Stmt = Prefetch(tensor, indices)
+    for line, count in zip(reversed(lines), reversed(counts), strict=True):
+        stmt = For(line, count, stmt)
+    return stmt
 
 
 def spread_prefetches(root: Stmt) -> Stmt:

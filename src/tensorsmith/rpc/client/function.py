@@ -21,7 +21,7 @@ from tensorsmith.rpc.packets import I32, U64, Code, Handle, Place, Tag, frame
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments, literal
 from tensorsmith.runtime.description import Parameter, Signature
-from tensorsmith.runtime.module import Function
+from tensorsmith.runtime.function import Function, placed_on
 from tensorsmith.runtime.tensor import Device, Tensor, from_dlpack, tensor
 from tensorsmith.runtime.timing import Plan, Timings
 
@@ -82,9 +82,7 @@ class RemoteFunction(Function):
         return ()
 
     def _time(self, plan: Plan, device: Device, *given: Any) -> Timings:
-        if device.device_id and device.device_type != abi.CPU:
-            # The library would take host tensors to its first GPU.
-            given = tuple(tensor(x, device) if isinstance(x, np.ndarray) else x for x in given)
+        given = placed_on(device, given)
         return self.timer(plan, Place(device.device_type, device.device_id))(*self.complete(given))
 
     def complete(self, given: Sequence[Any]) -> list[Any]:
@@ -92,7 +90,7 @@ class RemoteFunction(Function):
         sent = self._send_all(self._with_defaults(given))
         if len(sent) == len(self._signature.parameters):
             return sent
-        return self._in_order(sent, self._outputs_for(sent))
+        return list(self._in_order(sent, self._outputs_for(sent)))
 
     def timer(self, plan: Plan, place: Place | None = None) -> Callable[..., Timings]:
         """A function that times calls with every parameter, which are on the server already."""
@@ -122,14 +120,7 @@ class RemoteFunction(Function):
             return list(map(self._send, given, signature.parameters, signature.is_output))
         if len(given) == len(self.inputs):
             return list(map(self._send, given, self.inputs, [False] * len(given)))
-        raise ArgumentTypeError(
-            f"{signature} takes {len(self.inputs)} inputs, alone or with "
-            f"{len(self.outputs)} outputs, got {len(given)} arguments"
-        )
-
-    def _in_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        sides = (iter(inputs), iter(outputs))
-        return [next(sides[is_output]) for is_output in self._signature.is_output]
+        raise self._miscounted(given)
 
     def _outputs_for(self, inputs: Sequence[Any]) -> list[RemoteTensor]:
         """Run on inputs that are on the server, and leave the outputs there, on the inputs' GPU."""

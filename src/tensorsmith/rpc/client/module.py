@@ -19,6 +19,7 @@ from tensorsmith.rpc.client.tensor import SessionDevice
 from tensorsmith.rpc.packets import Stream, Tag
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.description import Signature, signatures
+from tensorsmith.runtime.loader import require_threads
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.tensor import Device
@@ -29,10 +30,9 @@ class RemoteModule(Module):
     """It is used as a local module is. Arrays are copied there and back for each call."""
 
     def __init__(self, connection: Connection, name: str, threads: int | None) -> None:
+        require_threads(threads)
         if threads is None:
             handle = connection.call(names.LOAD, name)
-        elif type(threads) is not int or not 0 < threads < 2**31:
-            raise ArgumentError(f"threads must be a positive integer, got {threads!r}")
         elif connection.find(names.LOAD_WITH_THREADS):
             handle = connection.call(names.LOAD_WITH_THREADS, name, threads)
         else:

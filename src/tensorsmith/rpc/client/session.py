@@ -1,4 +1,4 @@
-"""A session with one device, and the ways to open one."""
+"""A session with one device."""
 
 from __future__ import annotations
 

@@ -172,8 +172,7 @@ class _Nest:
 
 
 def _elements(here: Position) -> list[Load]:
-    op = here.stage.op
-    return [Load(tensor, tuple(map(here.domain.position, op.axis))) for tensor in op.outputs]
+    return here.domain.elements()
 
 
 def _guard(values: Sequence[Expr], here: Position) -> Expr:
