@@ -7,23 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from tensorsmith._version import __version__
 from tensorsmith.errors import Error
+from tensorsmith.runtime.device import Device, cpu, cuda, metal, opencl
 from tensorsmith.runtime.executor import GraphExecutor
 from tensorsmith.runtime.function import Function
 from tensorsmith.runtime.gpu import Loadable, drivers
 from tensorsmith.runtime.module import Module, load_module
 from tensorsmith.runtime.params import load_param_dict, save_param_dict
 from tensorsmith.runtime.registry import get_global_func, register_global_func
-from tensorsmith.runtime.tensor import (
-    Device,
-    Tensor,
-    cpu,
-    cuda,
-    empty,
-    from_dlpack,
-    metal,
-    opencl,
-    tensor,
-)
+from tensorsmith.runtime.tensor import Tensor, empty, from_dlpack, tensor
 from tensorsmith.target import Target
 
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tensorsmith.cli.inputs import Arrays, read_inputs
-from tensorsmith.cli.timed import parameters_of
 from tensorsmith.errors import ArgumentError, FileError, accessing
 
 if TYPE_CHECKING:
@@ -66,6 +65,7 @@ def quantized(
     keep: Keep,
     progress: Progress,
 ) -> Quantized:
+    from tensorsmith.graph.parameters import parameters_of
     from tensorsmith.quantize.api import MAX_ERROR, quantize
 
     parameters = parameters_of(graph)

@@ -10,7 +10,6 @@ import typer
 
 from tensorsmith.cli.inputs import read_inputs
 from tensorsmith.cli.options import parse_shapes
-from tensorsmith.runtime.description import Parameter
 
 if TYPE_CHECKING:
     from tensorsmith.graph.graph import Graph
@@ -27,14 +26,8 @@ def read_model(
     path: Path, shapes: Sequence[str] | None, inputs: Sequence[str] | None
 ) -> tuple[Graph, Arrays]:
     from tensorsmith.frontends import import_model
+    from tensorsmith.graph.parameters import parameters_of
     from tensorsmith.profiling.inputs import complete_inputs
 
     graph = import_model(path, parse_shapes(shapes))
     return graph, complete_inputs(graph, read_inputs(inputs, parameters_of(graph)))
-
-
-def parameters_of(graph: Graph) -> list[Parameter]:
-    return [
-        Parameter(x.name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
-        for x in graph.inputs
-    ]

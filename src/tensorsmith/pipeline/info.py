@@ -7,7 +7,8 @@ from typing import Any
 
 from tensorsmith import ops
 from tensorsmith.graph.graph import Graph, Node, Value
-from tensorsmith.graph.patterns import pattern
+from tensorsmith.graph.parameters import described_shape
+from tensorsmith.graph.patterns import is_view
 from tensorsmith.graph.rewrite import all_graphs
 from tensorsmith.ir.sizes import same_shape
 
@@ -20,7 +21,7 @@ def model_info(graph: Graph) -> dict[str, Any]:
     images = _images(graph)
 
     def describe(name: str, value: Value) -> dict[str, Any]:
-        shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+        shape = list(described_shape(value))
         layout = _LAYOUTS.get(value.ndim, "") if value in images else ""
         return {"name": name, "shape": shape, "dtype": str(value.dtype), "layout": layout}
 
@@ -45,7 +46,7 @@ def _images(graph: Graph) -> set[Value]:
 
 def _alike(node: Node) -> list[Value]:
     """The result, and the operands whose axes mean the same."""
-    if pattern(node).view is not None or node.subgraphs:
+    if is_view(node) or node.subgraphs:
         return []
     result = node.outputs[0]
     return [

@@ -12,6 +12,7 @@ import numpy as np
 from tensorsmith.checking.compare import Array, Arrays
 from tensorsmith.fields import Field
 from tensorsmith.graph.graph import Graph
+from tensorsmith.graph.parameters import parameters_of
 from tensorsmith.graph.rewrite import everywhere, rewrite
 from tensorsmith.ir.dtype import as_dtype
 from tensorsmith.pipeline.config import Config
@@ -114,12 +115,7 @@ class GraphOriginal(Original):
         self._graph = rewrite(model)
         for at, node in enumerate(self._graph.nodes):
             node.label = node.label or f"{node.operator.name}_{at}"
-        declared = [
-            Parameter(x.name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
-            for x in model.inputs
-            if x.name not in model.defaults
-        ]
-        super().__init__(config, declared)
+        super().__init__(config, [p for p in parameters_of(model) if p.name not in model.defaults])
 
     @cached_property
     def _probe(self) -> Probe:

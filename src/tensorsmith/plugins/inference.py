@@ -24,6 +24,7 @@ from tensorsmith.plugins.glue import META_TYPES, entry_name
 from tensorsmith.plugins.package import Package
 from tensorsmith.plugins.spec import Spec
 from tensorsmith.runtime import abi
+from tensorsmith.runtime.loader import recorded_error
 
 Type: TypeAlias = tuple[DType, Shape]
 # None is a size that is known only at run time.
@@ -119,8 +120,7 @@ def _call(
     record = abi.ErrorRecord()
     entry = package.library[entry_name(package.prefix, spec)]
     if entry(values, len(values), byref(record)):
-        kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
-        raise kind(record.message.decode(errors="replace"))
+        raise recorded_error(record)
     numbers, outputs = iter(described.tolist()), list[Type]()
     for output in spec.outputs:
         code, rank = islice(numbers, 2)

@@ -12,9 +12,10 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
+from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.dlpack import Capsule, current_stream, gpu_of
 from tensorsmith.runtime.gpu import Memory
-from tensorsmith.runtime.tensor import Device, GpuTensor, Tensor, as_array
+from tensorsmith.runtime.tensor import GpuTensor, Tensor, as_array
 
 
 class Arguments:

@@ -16,12 +16,13 @@ import numpy as np
 from tensorsmith.errors import ArgumentTypeError, UnknownNameError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
+from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.gpu import Memory, drivers
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.registry import register_global_func
-from tensorsmith.runtime.tensor import Device, GpuTensor, tensor
+from tensorsmith.runtime.tensor import GpuTensor, tensor
 
 
 class GraphExecutor:

@@ -19,10 +19,11 @@ from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.builtin import builtin, introduce_torch
 from tensorsmith.runtime.description import Parameter, Signature, read_description
+from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.gpu import drivers
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.registry import HOST
-from tensorsmith.runtime.tensor import Device, Tensor, tensor
+from tensorsmith.runtime.tensor import Tensor, tensor
 from tensorsmith.runtime.timing import Plan, Timings
 
 
@@ -108,9 +109,9 @@ class Function:
             f"{len(self.outputs)} outputs, got {len(given)} arguments"
         )
 
-    def _in_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
+    def _in_order(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         sides = (iter(inputs), iter(outputs))
-        return tuple(next(sides[is_output]) for is_output in self._signature.is_output)
+        return [next(sides[is_output]) for is_output in self._signature.is_output]
 
     def _call(self, given: Sequence[Any]) -> tuple[Any, ...]:
         """The general route, which takes any tensor. Gives the outputs that it allocated."""
@@ -152,7 +153,7 @@ class Function:
         given = placed_on(device, self._with_defaults(given))
         # The first call also starts the threads and touches the memory.
         if outputs := self._call(given):
-            given = self._in_order(given, outputs)
+            given = tuple(self._in_order(given, outputs))
         arguments = Arguments.typed(given, signature.parameters, signature.is_output)
         if arguments.gpu:
             arguments.gpu.sync()  # The library times on the null stream.

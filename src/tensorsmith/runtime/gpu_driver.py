@@ -35,7 +35,7 @@ class Driver:
 
     def check(self, status: int) -> None:
         if status:
-            raise recorded_error(self._library)
+            raise recorded_error(self._library.last_error().contents)
 
     def info(self, index: int) -> abi.DeviceInfo:
         info = abi.DeviceInfo(ctypes.sizeof(abi.DeviceInfo))

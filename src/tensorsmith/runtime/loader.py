@@ -79,14 +79,13 @@ class Instance:
 
     def error(self) -> BaseException:
         """This thread's most recent failure, as an exception."""
-        cause = self.library.last_error().contents.cause
-        if cause and self._host:
-            return self._host.claim_exception(cause)
-        return recorded_error(self.library)
+        record = self.library.last_error().contents
+        if record.cause and self._host:
+            return self._host.claim_exception(record.cause)
+        return recorded_error(record)
 
 
-def recorded_error(library: abi.Library) -> Error:
-    record = library.last_error().contents
+def recorded_error(record: abi.ErrorRecord) -> Error:
     kind = abi.ERROR_TYPES.get(record.kind.decode(), ExecutionError)
     return kind(record.message.decode(errors="replace").rstrip())
 

@@ -13,10 +13,10 @@ from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnknownNameErro
 from tensorsmith.files import StrPath, open_file, replacing
 from tensorsmith.runtime import abi, device_code
 from tensorsmith.runtime.description import signatures
+from tensorsmith.runtime.device import Device, cpu, require_local
 from tensorsmith.runtime.device_code import Code
 from tensorsmith.runtime.function import Function, Image
 from tensorsmith.runtime.params import Params, contents
-from tensorsmith.runtime.tensor import Device, cpu, require_local
 from tensorsmith.runtime.timing import Plan, Timings
 
 

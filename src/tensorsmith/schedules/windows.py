@@ -98,8 +98,8 @@ def _image(flow: Dataflow, window: Stage) -> Stage | None:
     """The epilogue of a reduction that only `window` reads, perhaps through padding."""
     stage = window
     while stage is window or is_padding(flow.op(stage)):
-        source, *others = set(filter(None, map(flow.producer, flow.op(stage).loads))) or {None}
-        if source is None or others or flow.sole_reader(source) is not stage:
+        sources = set(filter(None, map(flow.producer, flow.op(stage).loads)))
+        if len(sources) != 1 or flow.sole_reader(source := sources.pop()) is not stage:
             return None
         stage = source
     free = stage not in flow.scheduled and not stage.op.reduce_axis

@@ -27,6 +27,7 @@ from tensorsmith.runtime import abi
 from tensorsmith.runtime import module as runtime
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.description import Parameter
+from tensorsmith.runtime.function import Function as Compiled
 from tensorsmith.runtime.loader import require_threads
 
 
@@ -106,7 +107,7 @@ class Function:
     autograph_info__ = None
 
     def __init__(
-        self, module: Module, function: runtime.Function, output_dtype: Any, output_shape: Any
+        self, module: Module, function: Compiled, output_dtype: Any, output_shape: Any
     ) -> None:
         self._module = module
         self._function = function

@@ -52,8 +52,7 @@ class Caller:
                 torch.empty(shape, dtype=dtype, device=device)
                 for shape, dtype in zip(shapes, self._dtypes, strict=True)
             ]
-            sides = (iter(inputs), iter(outputs))
-            function(*[next(sides[is_output]) for is_output in function._signature.is_output])
+            function(*function._in_order(inputs, outputs))
         except Error as error:
             raise self._as_runtime_error(error) from None
         return tuple(outputs)

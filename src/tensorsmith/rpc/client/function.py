@@ -21,8 +21,9 @@ from tensorsmith.rpc.packets import I32, U64, Code, Handle, Place, Tag, frame
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments, literal
 from tensorsmith.runtime.description import Parameter, Signature
+from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.function import Function, placed_on
-from tensorsmith.runtime.tensor import Device, Tensor, from_dlpack, tensor
+from tensorsmith.runtime.tensor import Tensor, from_dlpack, tensor
 from tensorsmith.runtime.timing import Plan, Timings
 
 _WRONG_OUTPUT = re.compile(r"output '(.*)' has shape (\([\d, ]*\)), expected \(([\d, ]*)\)", re.S)
@@ -90,7 +91,7 @@ class RemoteFunction(Function):
         sent = self._send_all(self._with_defaults(given))
         if len(sent) == len(self._signature.parameters):
             return sent
-        return list(self._in_order(sent, self._outputs_for(sent)))
+        return self._in_order(sent, self._outputs_for(sent))
 
     def timer(self, plan: Plan, place: Place | None = None) -> Callable[..., Timings]:
         """A function that times calls with every parameter, which are on the server already."""
@@ -189,7 +190,7 @@ class RemoteFunction(Function):
         self, inputs: Sequence[Any], shapes: list[tuple[int, ...]], device: SessionDevice
     ) -> list[RemoteTensor]:
         pairs = zip(shapes, self.outputs, strict=True)
-        outputs = [device._empty(shape, abi.numpy_dtype(x.dtype)) for shape, x in pairs]
+        outputs = [device.allocate(shape, abi.numpy_dtype(x.dtype)) for shape, x in pairs]
         for _ in range(len(outputs) + 1):
             try:
                 self._remote(*self._in_order(inputs, outputs))
@@ -200,7 +201,7 @@ class RemoteFunction(Function):
             shape = tuple(map(int, re.findall(r"\d+", found[3])))
             for at, parameter in enumerate(self.outputs):
                 if (parameter.name, str(outputs[at].shape)) == found.group(1, 2):
-                    outputs[at] = device._empty(shape, abi.numpy_dtype(parameter.dtype))
+                    outputs[at] = device.allocate(shape, abi.numpy_dtype(parameter.dtype))
                     break
         cause = f"the sizes of the outputs of {self.name} change from call to call"
         raise ExecutionError(cause, hint="that needs a tensorsmith server")

@@ -19,10 +19,10 @@ from tensorsmith.rpc.client.tensor import SessionDevice
 from tensorsmith.rpc.packets import Stream, Tag
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.description import Signature, signatures
+from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.loader import require_threads
 from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
-from tensorsmith.runtime.tensor import Device
 from tensorsmith.runtime.timing import Plan, Timings
 
 

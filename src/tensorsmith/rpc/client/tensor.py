@@ -26,7 +26,8 @@ from tensorsmith.rpc.packets import (
     frame,
 )
 from tensorsmith.runtime import abi
-from tensorsmith.runtime.tensor import Device, Tensor, as_array
+from tensorsmith.runtime.device import Device
+from tensorsmith.runtime.tensor import Tensor, allocate, as_array
 
 _NUMBERS = {
     "multiprocessors": Attribute.MULTIPROCESSORS,
@@ -68,7 +69,7 @@ class SessionDevice(Device):
             setattr(info, name, self.connection.expect(ask(kind) or 0, int))
         return info
 
-    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> RemoteTensor:
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> RemoteTensor:
         if self.device_type == abi.OPENCL and not self.connection.find(names.RUN):
             cause = f"{self.connection.peer} is one of TVM's, whose OpenCL tensors are its own"
             raise UnsupportedError(cause, hint="use `cpu()`, whose tensors a library copies")
@@ -77,6 +78,9 @@ class SessionDevice(Device):
         connection, wanted = self.connection, _describe(self, 0, shape, dtype)
         memory = connection.expect(connection.system_call(Code.ALLOCATE, wanted, None), Handle)
         return RemoteTensor(self, memory.number, shape, dtype)
+
+
+allocate.register(SessionDevice, SessionDevice.allocate)
 
 
 class RemoteTensor(Tensor):
