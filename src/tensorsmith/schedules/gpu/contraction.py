@@ -19,7 +19,16 @@ from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp
 from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
 from tensorsmith.schedules.gpu.access import by_stride, reads_vectors
-from tensorsmith.schedules.gpu.grid import BLOCK, LANES, THREAD_X, innermost, merge, spread, typical
+from tensorsmith.schedules.gpu.grid import (
+    BLOCK,
+    LANES,
+    SECTOR,
+    THREAD_X,
+    innermost,
+    merge,
+    spread,
+    typical,
+)
 from tensorsmith.schedules.gpu.tiles import Problem, Side, Tiling
 from tensorsmith.schedules.loops import epilogue
 from tensorsmith.target import Gpu
@@ -29,7 +38,6 @@ _OPEN_SIDES = (128, 1024, 8192, 65536)
 # Less work than this, or a shorter sum, is over before shared memory would pay.
 _LEAST_WORK = 1 << 15
 _LEAST_DEPTH = 4
-_SECTOR = 8  # the floats that one transaction with memory brings
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +196,7 @@ def _load_together(flow: Dataflow, copy: Stage, threads: int) -> None:
     else:
         # A warp reads one sector from each of several rows, and writes them transposed. Rows
         # of shared memory that are one vector longer put what it writes in different banks.
-        sectors, vectors = copy.split(vectors, _SECTOR // width)
+        sectors, vectors = copy.split(vectors, SECTOR // width)
         loops = [sectors, side, vectors]
         copy.storage_align(step, 2 * LANES, LANES)
     innermost(copy, [*loops, lane])

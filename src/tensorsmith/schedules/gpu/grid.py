@@ -18,6 +18,7 @@ PROCESSORS = 108
 # With fewer threads than this, such a device idles while they wait for memory.
 ENOUGH_THREADS = PROCESSORS * 512
 LANES = 4  # the elements of one vector load
+SECTOR = 8  # the floats that one transaction with memory brings
 PANEL_BYTES = 128  # Weights are packed in rows of one cache line.
 
 

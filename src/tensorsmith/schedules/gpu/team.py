@@ -10,6 +10,7 @@ from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.gpu.grid import (
     BLOCK_THREADS,
     ENOUGH_THREADS,
+    SECTOR,
     THREAD_X,
     THREAD_Y,
     merge,
@@ -19,8 +20,6 @@ from tensorsmith.schedules.gpu.grid import (
 
 # With fewer steps than this for each thread, merging their results would take the most time.
 _FEWEST_STEPS = 4
-# Threads that read this many elements side by side use whole sectors of memory.
-_SECTOR = 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Team:
         if adjacent:
             size = min(useful, max(wanted, warp), BLOCK_THREADS)
         else:
-            size = min(useful, wanted, BLOCK_THREADS // min(power_of_two(results), _SECTOR))
+            size = min(useful, wanted, BLOCK_THREADS // min(power_of_two(results), SECTOR))
         size = size if size >= _FEWEST_STEPS else 1
         return Team(size, adjacent and size > 1, min(BLOCK_THREADS // size, power_of_two(results)))
 
