@@ -50,6 +50,14 @@ def test_one_of_each_kind(gpu_backend):
         assert_right(library("opencl", gpu_backend.driver, names)[name], CASES[name], name)
 
 
+@on("opencl", *HARDWARE)
+def test_softmax_of_a_scaled_row_that_is_all_masked(gpu_backend):
+    graph = ts.Graph()
+    graph.output("y", ops.softmax(graph.input("x", (2, 40)) * 0.3))
+    masked = np.full((2, 40), np.finfo(np.float32).min)
+    assert_close(ts.compile(graph, gpu_backend.target)(masked), np.full((2, 40), 1 / 40, "f"))
+
+
 @pytest.mark.slow
 def test_every_path(gpu_backend):
     module = library(gpu_backend.target, gpu_backend.driver)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 from tensorsmith.ir.buffer import Buffer
@@ -81,14 +81,17 @@ class Dataflow:
         readers = self.readers(stage)
         return readers[0] if len(readers) == 1 and self.is_movable(stage) else None
 
-    def row_chain(self, last: Stage, axes: Iterable[Axis]) -> tuple[list[Stage], set[Axis]]:
+    def row_chain(
+        self, last: Stage, axes: Iterable[Axis], stored: Container[Stage] = ()
+    ) -> tuple[list[Stage], set[Axis]]:
         """The unscheduled stages that feed only `last` and keep some of its `axes`, and the axes
-        that they all keep. A stage keeps an axis if it is only ever read at that position."""
+        that they all keep. A stage keeps an axis if it is only ever read at that position.
+        The chain ends before the stages in `stored`."""
         shared = {axis for axis in axes if not is_unit(axis)}
         own: dict[Stage, dict[Axis, Axis]] = {last: {axis: axis for axis in shared}}
         for stage in reversed(self.stages):
             readers = self.readers(stage)
-            free = stage not in self.scheduled and self.is_movable(stage)
+            free = stage not in self.scheduled and stage not in stored and self.is_movable(stage)
             if not free or not readers or not all(reader in own for reader in readers):
                 continue
             reads = [

@@ -6,8 +6,9 @@ the statistics is computed again in each pass, from a row that is in the cache b
 
 from __future__ import annotations
 
-from tensorsmith.ir.expr import Dim
+from tensorsmith.ir.expr import Binary, Dim
 from tensorsmith.ir.sizes import product, same_size
+from tensorsmith.ir.traverse import walk
 from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.dataflow import Dataflow, is_rectangular, is_unit
 from tensorsmith.schedules.elementwise import memory_order
@@ -24,7 +25,8 @@ def schedule_rows(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
     """Schedule `stage` and the reductions that it broadcasts, if each has one result to a row."""
     if stage.op.reduction is not None:
         return []
-    members, shared = flow.row_chain(stage, stage.op.axis)
+    stored = [other for other in flow.stages if _must_round_alike(flow, other)]
+    members, shared = flow.row_chain(stage, stage.op.axis, stored)
     axes = memory_order(flow, stage)
     rows = [axis for axis in axes if axis in shared or is_unit(axis)]
     within = [axis for axis in axes if axis not in set(rows)]
@@ -46,6 +48,16 @@ def schedule_rows(flow: Dataflow, stage: Stage, gpu: Gpu) -> list[Stage]:
     for member in statistics:
         reduce_at(flow, member, team, stage, loop)
     return [stage, *members]
+
+
+def _must_round_alike(flow: Dataflow, stage: Stage) -> bool:
+    """Whether an extreme is taken of `stage`, which multiplies. Computed again, the product could
+    fuse with the subtraction of that extreme, and leave its rounding error in place of zero."""
+    reductions = (reader.op.reduction for reader in flow.readers(stage))
+    return any(one is not None and one.reducer.name != "sum" for one in reductions) and any(
+        isinstance(x, Binary) and x.op == "*" and x.dtype.is_float
+        for x in walk(*flow.op(stage).body)
+    )
 
 
 def _fits(flow: Dataflow, member: Stage, rows: Dim) -> bool:
