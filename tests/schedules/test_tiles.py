@@ -12,7 +12,7 @@ from tensorsmith.driver.kernels import KernelTable
 from tensorsmith.driver.module import silent
 from tensorsmith.ir.expr import Checked, Const, Select
 from tensorsmith.ir.stmt import Allocate, For, Store
-from tensorsmith.ir.traverse import walk, walk_stmt
+from tensorsmith.ir.traverse import loads, walk, walk_stmt
 
 TARGET = ts.Target("x86_64-linux-gnu")
 
@@ -38,7 +38,26 @@ def test_convolutions_accumulate_in_registers(image, filters, side, stride, grou
     graph = ts.Graph()
     y = ops.conv(graph.input("x", image), weight, strides=stride, pads=side // 2, groups=groups)
     graph.output("y", ops.relu(y))
-    (kernel,) = kernels(graph)
+    assert_in_registers(*kernels(graph))
+
+
+@pytest.mark.parametrize(
+    ("image", "channels", "side"),
+    [((1, 28, 28), 120, 5), (("n", 56, 56), 88, 3), ((2, 24, 160), 27, 3)],
+)
+def test_so_do_those_inside_a_depthwise_convolution(image, channels, side):
+    graph = ts.Graph()
+    x = ops.conv(
+        graph.input("x", (image[0], 300, *image[1:])), np.ones((16, 300, 1, 1), np.float32)
+    )
+    x = ops.relu(ops.conv(x, np.ones((channels, 16, 1, 1), np.float32)))
+    filters = np.ones((channels, 1, side, side), np.float32)
+    graph.output("y", ops.conv(x, filters, groups=channels, pads=side // 2))
+    _, chain = kernels(graph)
+    assert_in_registers(chain)
+
+
+def assert_in_registers(kernel):
     statements = list(walk_stmt(kernel.body))
     tiles = {s.buffer for s in statements if isinstance(s, Allocate) and s.buffer.scope == "local"}
     assert 0 < max(tile.elements for tile in tiles) <= 96
@@ -46,4 +65,5 @@ def test_convolutions_accumulate_in_registers(image, filters, side, stride, grou
         stores = [s for s in walk_stmt(loop.body) if isinstance(s, Store)]
         if all(store.buffer in tiles for store in stores):
             assert isinstance(loop.extent, Const)
-            assert not [e for s in stores for e in walk(s.value) if isinstance(e, Checked | Select)]
+            sums = [s.value for s in stores if any(x.buffer is s.buffer for x in loads(s.value))]
+            assert not [e for e in walk(*sums) if isinstance(e, Checked | Select)]

@@ -199,7 +199,7 @@ class _Nest:
         prefetches = [(tensor, ahead) for tensor, at, ahead in stage.prefetches if at is axis]
         if not here and not prefetches:
             return rest(scope)
-        demand = Demand(scope.simplify)
+        demand = Demand(scope.simplify, guarded=True)
         demand.add(self._placement.compute(stage), domain)
         limits = dict(scope.limits)
         for producer in reversed(self._placement.within(stage, axis)):
@@ -305,12 +305,9 @@ def _tile(split: Split, size: Expr, domain: Domain, scope: _Scope, inside: _Insi
     unrolled = domain.stage.kinds.get(split.inner) == "unrolled" and not split.inner.is_reduction
     if isinstance(size, Const) or high > _MOST_TILE_SIZES or not unrolled:
         return inside(domain.with_extent(split.inner, size), scope)
-    extent, factor = domain.extent(split.whole), domain.factor(split)
-    # A remainder and its quotient are simplified apart, and the prover may not relate them again.
-    left = extent - domain.values.get(split.outer, extent // factor) * factor
     chain: Stmt = NOTHING
     for steps in map(as_index, range(1, int(high) + 1)):
         if (test := scope.simplify(size == steps)) is not FALSE:
-            known = scope.assuming(all_of(test, steps <= left))
+            known = scope.assuming(test)
             chain = If(test, inside(domain.with_extent(split.inner, steps), known), chain)
     return chain

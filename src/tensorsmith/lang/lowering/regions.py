@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from typing import TypeAlias
 
-from tensorsmith.ir.bounds import Span, span_of
+from tensorsmith.ir.bounds import Span, is_affine, span_of
 from tensorsmith.ir.buffer import Buffer
 from tensorsmith.ir.expr import ZERO, Expr, Var
 from tensorsmith.ir.simplify import Simplifier
-from tensorsmith.ir.traverse import loads, substituter
+from tensorsmith.ir.traverse import free_variables, loads, substituter
 from tensorsmith.lang.lowering.domain import Domain
+from tensorsmith.lang.safety import certain_loads
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import ComputeOp
 
@@ -28,19 +29,31 @@ def domain_over(stage: Stage, region: Region, simplify: Simplifier) -> Domain:
 
 
 class Demand:
-    """Gathers the reads of the stages that run in one iteration, consumers first."""
+    """Gathers the reads of the stages that run in one iteration, consumers first.
 
-    def __init__(self, simplify: Simplifier) -> None:
+    With `guarded`, the guards of all the loops that are open hold in that iteration.
+    """
+
+    def __init__(self, simplify: Simplifier, *, guarded: bool = False) -> None:
         self._simplify = simplify
+        self._guarded = guarded
+        # The axes along which a span may reach beyond what is really read.
+        self._loose: set[tuple[Buffer, int]] = set()
         self._reads: dict[Buffer, list[tuple[tuple[Expr, ...], Set[Var]]]] = {}
 
     def add(self, op: ComputeOp, domain: Domain) -> None:
         """Note what `op` reads in the loops of `domain` that are not open yet."""
         positions, running, guards = domain.remainder(self._simplify)
-        place, guarded = substituter(positions), self._simplify.assuming(*guards)
+        place, simplify = substituter(positions), self._simplify.assuming(*guards)
+        runs = all(var.stop is not None and self._simplify.proves(var.stop > 0) for var in running)
+        certain, cut_short = set(certain_loads(*op.body)), running & set(free_variables(guards))
         for load in loads(*op.body):
-            reads = self._reads.setdefault(load.buffer, [])
-            reads.append((tuple(guarded(place(index)) for index in load.indices), running))
+            indices = tuple(map(place, load.indices))
+            for at, index in enumerate(indices):
+                whole_run = runs and load in certain and cut_short.isdisjoint(index.variables)
+                if not (whole_run and is_affine(index, running, self._simplify)):
+                    self._loose.add((load.buffer, at))
+            self._reads.setdefault(load.buffer, []).append((tuple(map(simplify, indices)), running))
 
     def across(self, threads: Set[Var]) -> Demand:
         """What all the values of `threads`, whose loops are open, read between them."""
@@ -63,5 +76,9 @@ class Demand:
                 span = span_of(index, running, self._simplify) or limit
                 hull = span if hull is None else hull.hull(span).simplified(self._simplify)
             hull = hull or Span(ZERO, ZERO - 1)
-            region.append((hull.within(limit) if clamp else hull).simplified(self._simplify))
+            # Ends that are really read need no limit, which would only hide a constant extent.
+            is_exact = self._guarded and self._loose.isdisjoint((b, at) for b in buffers)
+            region.append(
+                (hull.within(limit) if clamp and not is_exact else hull).simplified(self._simplify)
+            )
         return tuple(region)
