@@ -93,8 +93,10 @@ def test_every_register_tile_has_a_constant_size(sizes):
 
 
 def test_attention_never_stores_all_its_scores():
-    shapes = [(4, 640, 32)] * 3  # The keys are packed, and this many fill whole panels.
-    assert max(a.buffer.elements for a in statements(Allocate, attention, *shapes)) <= 640 * 32
+    shapes = [(4, 640, 32)] * 3
+    sizes = sorted(a.buffer.elements for a in statements(Allocate, attention, *shapes))
+    assert sizes[-2:] == [4 * 640 * 32] * 2  # the keys and the values, packed
+    assert sizes[-3] <= 640 * 32
 
 
 def test_softmax_passes_over_memory_once():
