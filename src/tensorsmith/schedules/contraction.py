@@ -197,6 +197,8 @@ class _Blocks:
             count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
             tiles = _MANY_ROWS // height if streams and is_open else None
             shares = min(-(-MANY_CORES * count // max(panels, 1)), product.rows // _FEW_ROWS)
+            # An open block's size is known only inside its task, too late to cut it in shares.
+            shares = 1 if is_open else shares
             return _Blocks(
                 count if count < panels or streams else None, tiles, streams, None, shares
             )
