@@ -196,6 +196,19 @@ def test_a_decomposed_gelu_is_recognised():
     assert "divide(" not in text
 
 
+def test_a_large_product_of_open_length_has_loops_for_one_row():
+    def model(x):
+        return ops.relu(ops.add(ops.matmul(x, normal(300, 1001)), normal(1001)))
+
+    graph = ts.Graph()
+    graph.output("y", model(graph.input("x", ("batch", "n", 300))))
+    module = ts.compile(graph)
+    assert re.search(r"if .* == 1:\n +for .* in parallel", module.get_source("loops"))
+    for sizes in ((1, 1), (2, 1), (1, 0), (3, 91)):
+        x = normal(*sizes, 300)
+        assert_close(module(x), model(x))
+
+
 def test_equal_layers_share_a_kernel_and_two_slots_of_the_arena():
     def model(x):
         for layer in range(6):

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tensorsmith.choices import Decisions
 from tensorsmith.errors import originating_in
 from tensorsmith.graph.fusion import Group
 from tensorsmith.graph.layout import Layouts
+from tensorsmith.ir.build import as_condition
 from tensorsmith.ir.expr import Axis, Var
 from tensorsmith.ir.names import Names
 from tensorsmith.ir.program import Kernel
+from tensorsmith.ir.sizes import product
+from tensorsmith.ir.stmt import If
 from tensorsmith.lang.lowering.lower import lower
 from tensorsmith.lang.printer import format_tensors
 from tensorsmith.lang.schedule import Schedule
 from tensorsmith.lang.tensor import Tensor
+from tensorsmith.ops.packed import packed_matmul
 from tensorsmith.schedules.auto import schedule_for
 from tensorsmith.schedules.gpu.auto import gpu_schedule
 from tensorsmith.schedules.machine import Machine
@@ -72,9 +76,24 @@ class KernelTable:
             name = self._names.fresh("_".join(node.operator.name for node in group.nodes[:4]))
             with originating_in((group.anchor or group.nodes[-1]).origin):
                 kernel = lower(self._default_schedule(outputs, key), [*inputs, *outputs], name)
+                kernel = self._with_case_of_one_row(kernel, group, inputs, outputs)
             self.scheduled[key] = Scheduled(key, kernel, inputs, outputs)
             self.definitions[name] = text
         return self.scheduled[key]
+
+    def _with_case_of_one_row(
+        self, kernel: Kernel, group: Group, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> Kernel:
+        """A decoder of open length mostly takes one token, for which other loops are faster."""
+        if self._target.gpu or [node.operator for node in group.anchors] != [packed_matmul]:
+            return kernel
+        left, panels = group.anchors[0].inputs
+        rows, processor = product(left.shape[:-1]), self._target.processor
+        if isinstance(rows, int) or panels.data is None or panels.data.nbytes < processor.l2_bytes:
+            return kernel
+        schedule = schedule_for(outputs, Machine(processor, one_row=True))
+        special = lower(schedule, [*inputs, *outputs], kernel.name)
+        return replace(kernel, body=If(as_condition(rows == 1), special.body, kernel.body))
 
     def _default_schedule(self, outputs: Sequence[Tensor], key: str) -> Schedule:
         if self._target.gpu:

@@ -41,6 +41,8 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
         return []
     total, store, parts = epilogue(flow, stage)
     product = Contraction.of(flow.op(total)) or product
+    if machine.one_row and product.row is not None:
+        product = replace(product, row=None, batch=(*product.batch, product.row))
     lanes = machine.lanes(total.op.outputs[0].dtype)
     width = machine.tile_vectors * lanes
     vectors = min(-(-volume([product.column]) // lanes), machine.tile_vectors)

@@ -26,6 +26,7 @@ _BUSY_ACCUMULATORS = 8
 class Machine:
     processor: Processor
     choices: Choices = field(default_factory=Choices)
+    one_row: bool = False  # whether products are to be fastest for one row, of however many
 
     def lanes(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.size

@@ -15,6 +15,7 @@ from tensorsmith.ir.sizes import ceil_divide, larger, normal, same_size
 from tensorsmith.ir.stmt import NOTHING, Allocate, Block, For, If, Let, Prefetch, Stmt, block
 from tensorsmith.ir.traverse import bodies, map_bodies, rewrite_stmt, substitute
 from tensorsmith.lang.lowering.regions import Demand, whole
+from tensorsmith.lang.lowering.storage import capacity
 from tensorsmith.lang.tensor import Tensor
 
 _CACHE_LINE = 64
@@ -29,7 +30,9 @@ def prefetches_for(tensor: Tensor, demand: Demand, var: Expr, ahead: int) -> Stm
         return NOTHING
     region = demand.region([tensor], whole(tensor), clamp=False)
     steps = [1] * (tensor.ndim - 1) + [_CACHE_LINE // tensor.dtype.size]
-    counts = [as_index(ceil_divide(s.extent, n)) for s, n in zip(region, steps, strict=False)]
+    # Only a burst of constant length can be spread, and fetching too much is harmless.
+    extents = (capacity(span.extent, Simplifier()) for span in region)
+    counts = [as_index(ceil_divide(size, n)) for size, n in zip(extents, steps, strict=False)]
     lines = [Var("line", start=ZERO, stop=count) for count in counts]
     indices = tuple(
         substitute(span.first, {var: var + ahead}) + line * step

@@ -43,7 +43,7 @@ def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifi
     places = {axis: at for at, axis in enumerate(getattr(stage.op, "axis", ()))}
     order = tuple(places[axis] for axis in stage.storage_order) or tuple(range(tensor.ndim))
     extents = [region[at].extent for at in order]
-    shape = [_capacity(n, simplify) if stage.site else simplify.size(n) for n in extents]
+    shape = [capacity(n, simplify) if stage.site else simplify.size(n) for n in extents]
     split = None
     if stage.storage_split:
         axis, width = stage.storage_split
@@ -64,7 +64,7 @@ def storage_for(tensor: Tensor, stage: Stage, region: Region, simplify: Simplifi
 _LARGEST_BOUND = 4096
 
 
-def _capacity(extent: Expr, simplify: Simplifier) -> Dim:
+def capacity(extent: Expr, simplify: Simplifier) -> Dim:
     size = simplify.size(extent)
     if isinstance(size, int) or not simplify.proves(size <= _LARGEST_BOUND):
         return size
@@ -77,7 +77,7 @@ def _capacity(extent: Expr, simplify: Simplifier) -> Dim:
 
 def largest(extent: Expr, simplify: Simplifier) -> int | None:
     """The size of a tile that can hold `extent` elements, if it has a constant one."""
-    size = _capacity(extent, simplify)
+    size = capacity(extent, simplify)
     return size if isinstance(size, int) else None
 
 
