@@ -23,7 +23,8 @@ from tensorsmith.schedules.machine import CACHE_LINE, Machine
 
 _FOOTPRINTS = (512 << 10, 2 << 20, 8 << 20, 32 << 20, 128 << 20)
 _TASKS = 128
-_DEPTH, _ROUNDS = 64, 64
+# A core takes about a millisecond to reach its full rate of arithmetic.
+_DEPTH, _ROUNDS = 64, 512
 # Reading several places at once keeps more requests to memory in flight.
 _STREAMS, _STREAM_VECTORS = 4, 2
 
