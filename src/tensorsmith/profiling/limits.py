@@ -23,7 +23,7 @@ from tensorsmith.schedules.machine import CACHE_LINE, Machine
 
 _FOOTPRINTS = (512 << 10, 2 << 20, 8 << 20, 32 << 20, 128 << 20)
 _TASKS = 128
-# A core takes about a millisecond to reach its full rate of arithmetic.
+# A burst of a millisecond, or a loop that is not unrolled, reads well below the limit.
 _DEPTH, _ROUNDS = 64, 512
 # Reading several places at once keeps more requests to memory in flight.
 _STREAMS, _STREAM_VECTORS = 4, 2
@@ -92,6 +92,8 @@ def _in_registers(data: te.Tensor, sums: te.Tensor, name: str) -> Kernel:
     total = schedule[schedule.cache_write(sums, "local")]
     task, row, column = total.op.axis
     total.reorder(task, *total.op.reduce_axis, row, column)
+    if isinstance((step := total.op.reduce_axis[-1]).extent, int):
+        total.unroll(total.split(step, 4)[1])
     total.unroll(row)
     total.vectorize(column)
     task, row, column = store.op.axis
