@@ -15,7 +15,7 @@ from tensorsmith.checking.layers import Difference, Layers, random_nodes, run_on
 from tensorsmith.checking.reference import open_reference
 from tensorsmith.checking.samples import sample
 from tensorsmith.errors import ArgumentError, Error, UnknownNameError
-from tensorsmith.frontends.onnx.importer import typed_constant as typed_constant
+from tensorsmith.frontends.onnx.importer import typed_constant
 from tensorsmith.frontends.onnx.reader import read_model
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.module import Module

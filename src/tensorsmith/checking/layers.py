@@ -11,6 +11,7 @@ import onnx
 from tensorsmith.checking import surgery
 from tensorsmith.checking.compare import Arrays, Comparison, compare, compare_rounded
 from tensorsmith.checking.reference import Reference
+from tensorsmith.frontends.onnx.scopes import origin
 from tensorsmith.runtime.module import Module
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomUniform"}
@@ -88,7 +89,7 @@ class Layers:
         for reason, nodes in excused.items():
             self._untrusted.update(name for node in nodes for name in node.output)
             more = f" and {len(nodes) - 1} more" if nodes[1:] else ""
-            self.notes.append(f"{surgery.label(nodes[0])}{more} not compared, since {reason}")
+            self.notes.append(f"{origin(nodes[0])}{more} not compared, since {reason}")
         if self._rounded:
             self.notes.append(
                 "rounding magnifies tiny differences, so each quantised tensor was compared "
@@ -102,7 +103,7 @@ class Layers:
 
     def first_difference(self) -> Difference | None:
         found = self._first_wrong(self._producers) or self._bisect()
-        return Difference(surgery.label(self._producers[found.name]), found) if found else None
+        return Difference(origin(self._producers[found.name]), found) if found else None
 
     def _bisect(self) -> Comparison | None:
         """Showing every tensor prevents fusion, so look for the shortest wrong prefix instead."""

@@ -9,10 +9,7 @@ import onnx
 
 from tensorsmith.checking.compare import Arrays
 from tensorsmith.frontends.onnx.reader import read_tensor
-
-
-def label(node: onnx.NodeProto) -> str:
-    return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
+from tensorsmith.frontends.onnx.scopes import subgraphs
 
 
 def attribute(node: onnx.NodeProto, name: str, default: object = None) -> object:
@@ -27,10 +24,6 @@ def opset(model: onnx.ModelProto) -> int:
 def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     weights = {tensor.name for tensor in model.graph.initializer}
     return [info for info in model.graph.input if info.name not in weights]
-
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [item.g for item in node.attribute if item.HasField("g")]
 
 
 def nested(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

@@ -12,7 +12,7 @@ import typer
 
 import tensorsmith as ts
 from tensorsmith.cli.bench import measure
-from tensorsmith.cli.display import format_seconds, printable, showing_progress
+from tensorsmith.cli.display import format_seconds, format_threads, printable, showing_progress
 from tensorsmith.errors import accessing
 
 
@@ -44,7 +44,7 @@ def command(
         for at in np.argsort(-logits)[:5]:
             print(printable(f"  {powers[at] / powers.sum():.3f}  {labels[at]}"))
     median = statistics.median(measure(lambda: module.run({"data": image}), seconds=1))
-    print(f"{format_seconds(median)} a photo on {module.threads} thread(s)")
+    print(f"{format_seconds(median)} a photo on {format_threads(module.threads)}")
     if output is not None:
         with accessing(output, "write to"):
             output.mkdir(parents=True, exist_ok=True)

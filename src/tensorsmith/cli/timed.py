@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from tensorsmith.graph.graph import Graph
     from tensorsmith.profiling.devices import Arrays
 
-Model = Annotated[Path, typer.Argument(help="A model, as `compile` takes it.", readable=False)]
+Model = Annotated[Path, typer.Argument(help="An ONNX, .pt2 or MXNet file.", readable=False)]
 TuningLog = Annotated[
     Path | None, typer.Option(metavar="LOG", help="A log that `tune` wrote.", readable=False)
 ]

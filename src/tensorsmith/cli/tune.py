@@ -66,7 +66,7 @@ def command(
     else:
         print(f"confirmed no new gain: the model takes {before}")
     if session.tuning:
-        options = ["--tuning", str(log)]
+        options = ["--tuning", str(log), *([] if winograd else ["--no-winograd"])]
         if remote is not None:
             options += ["--target", device.target.triple, "--cpu", device.target.processor.name]
         print(printable(f"to use the gains, compile with {shlex.join(options)}"))

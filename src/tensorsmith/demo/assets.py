@@ -37,9 +37,7 @@ def _download(repository: str, name: str) -> Path:
     hub = _extra("huggingface_hub")
     try:
         return Path(hub.hf_hub_download(repository, name))
-    except (
-        Exception
-    ) as error:  # The hub's client raises its own errors, and those of its HTTP library.
+    except Exception as error:  # The hub's client also lets its HTTP library's errors through.
         reason = type(error).__name__
         raise UnavailableError(
             f"Cannot fetch {repository} from the Hugging Face hub ({reason})"
