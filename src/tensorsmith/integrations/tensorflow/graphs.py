@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tensorsmith.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
+from tensorsmith.lang.tensor import post_order
 
 
 def graph_replace(targets: Any, replacements: Mapping[Any, Any]) -> Any:
@@ -51,17 +52,11 @@ def _require_replaceable(ends: Sequence[Any], replacements: Mapping[Any, Any]) -
 
 def _producers(ends: Sequence[Any], replaced: Collection[Any]) -> list[Any]:
     """The operations that `ends` need, short of what is replaced, each after its own needs."""
-    order, seen = [], set()
-    pending = [(end.op, False) for end in ends if end.ref() not in replaced]
-    while pending:
-        op, is_ready = pending.pop()
-        if is_ready:
-            order.append(op)
-        elif op not in seen:
-            seen.add(op)
-            needed = [x.op for x in op.inputs if x.ref() not in replaced] + op.control_inputs
-            pending += [(op, True), *((earlier, False) for earlier in needed)]
-    return order
+
+    def makers(tensors: Sequence[Any]) -> list[Any]:
+        return [x.op for x in tensors if x.ref() not in replaced]
+
+    return post_order(makers(ends), lambda op: makers(op.inputs) + op.control_inputs)
 
 
 def _copy(op: Any, tensors: Mapping[Any, Any], copies: Mapping[Any, Any]) -> Any:
