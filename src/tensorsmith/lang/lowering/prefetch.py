@@ -1,47 +1,68 @@
 """Makes a burst of prefetches for a later iteration, and spreads it over the loops that follow.
 
 A core has room for a few dozen outstanding misses, so it stalls on a long burst just as it would on
-the loads themselves. One or two in each step of the innermost loops overlap with the arithmetic.
+the loads themselves. A few in each step of the innermost loops overlap with the arithmetic.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import ZERO, Const, Dim, Expr, Var
+from tensorsmith.ir.expr import ZERO, Binary, Const, Dim, Expr, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
-from tensorsmith.ir.sizes import ceil_divide, larger, normal, same_size
+from tensorsmith.ir.sizes import ceil_divide, larger, normal, product, same_size, unravel
 from tensorsmith.ir.stmt import NOTHING, Allocate, Block, For, If, Let, Prefetch, Stmt, block
-from tensorsmith.ir.traverse import bodies, map_bodies, rewrite_stmt, substitute
-from tensorsmith.lang.lowering.regions import Demand, whole
+from tensorsmith.ir.traverse import bodies, map_bodies, rewrite_stmt, substitute, walk
+from tensorsmith.lang.lowering.regions import Demand, Region, whole
 from tensorsmith.lang.lowering.storage import capacity
 from tensorsmith.lang.tensor import Tensor
 
 _CACHE_LINE = 64
-_MOST_PER_STEP = 4
+# As many lines as one step of the widest register tile reads.
+_MOST_PER_STEP = 16
 # Where the number of steps is open. With few of them, the processor must fetch the lines between.
 _OPEN_PER_STEP = 2
 
 
 def prefetches_for(tensor: Tensor, demand: Demand, var: Expr, ahead: int) -> Stmt:
-    """One prefetch per cache line of what the iteration `ahead` of this one reads of `tensor`."""
+    """One prefetch per cache line of what the iteration `ahead` of this one reads of `tensor`.
+
+    Neighbouring iterations that would all fetch the same lines take a part each.
+    """
     if not isinstance(var, Var) or not demand.is_read([tensor]):
         return NOTHING
     region = demand.region([tensor], whole(tensor), clamp=False)
     steps = [1] * (tensor.ndim - 1) + [_CACHE_LINE // tensor.dtype.size]
     # Only a burst of constant length can be spread, and fetching too much is harmless.
-    extents = (capacity(span.extent, Simplifier()) for span in region)
-    counts = [as_index(ceil_divide(size, n)) for size, n in zip(extents, steps, strict=False)]
-    lines = [Var("line", start=ZERO, stop=count) for count in counts]
+    sizes = (capacity(span.extent, Simplifier()) for span in region)
+    counts = [as_index(ceil_divide(size, n)) for size, n in zip(sizes, steps, strict=False)]
+    parts = math.gcd(_repeats(region, var), ahead)
+    extents = counts if parts == 1 else [as_index(ceil_divide(product(counts), parts))]
+    loops = [Var("line", start=ZERO, stop=extent) for extent in extents]
+    lines = loops if parts == 1 else unravel(var % parts * extents[0] + loops[0], counts)
     indices = tuple(
         substitute(span.first, {var: var + ahead}) + line * step
         for span, line, step in zip(region, lines, steps, strict=False)
     )
     stmt: Stmt = Prefetch(tensor, indices)
-    for line, count in zip(reversed(lines), reversed(counts), strict=True):
-        stmt = For(line, count, stmt)
+    for loop, extent in zip(reversed(loops), reversed(extents), strict=True):
+        stmt = For(loop, extent, stmt)
     return stmt
+
+
+def _repeats(region: Region, var: Var) -> int:
+    """For how many iterations of `var` in a row `region` stays in its place."""
+    firsts = [span.first for span in region]
+    divisors = [1] if any(first is var for first in firsts) else []
+    for expr in walk(*firsts):
+        match expr:
+            case Binary("//", dividend, Const(int(divisor))) if dividend is var:
+                divisors.append(divisor)
+            case _ if any(child is var for child in expr.children):
+                return 1
+    return math.gcd(*divisors) or 1
 
 
 def spread_prefetches(root: Stmt) -> Stmt:
