@@ -12,7 +12,7 @@ from tensorsmith.ir.sizes import estimate
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.dataflow import Dataflow, is_unit
-from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any
+from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any, write_out_tile
 from tensorsmith.schedules.machine import MANY_CORES, Machine, volume
 from tensorsmith.schedules.register_tile import (
     Contraction,
@@ -24,8 +24,8 @@ from tensorsmith.schedules.register_tile import (
 
 # With this many rows to a block, fetching or packing the right operand is a small part of its work.
 _MANY_ROWS = 256
-# With fewer than this, the next panel has no time to arrive.
-_FEW_ROWS = 48
+# A task with fewer row tiles than this would spend its time waiting for the panel.
+_FEWEST_TILES = 2
 _BAND_TILES = 4
 _ROW_VECTORS = 8
 _PACKING_TASKS = 16
@@ -76,6 +76,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
         store, tiled, (height, width), blocks, work, peel=multiple == 1, whole_tasks=whole_tasks
     )
 
+    write_out_tile(flow, store, loops.within, machine)
     total.compute_at(store, loops.tile)
     accumulate_in_registers(total, product, machine)
     for producer in chain:
@@ -86,7 +87,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     elif packed:
         packed.compute_at(store, *loops.task)
     elif blocks.streams and isinstance(product.right.buffer, Tensor):
-        store.prefetch(product.right.buffer, loops.task[0], 1)
+        store.prefetch(product.right.buffer, loops.task[0], blocks.shares)
     return [stage, total, store]
 
 
@@ -98,10 +99,11 @@ def _padded(total: Stage, product: Contraction, multiple: int) -> tuple[Stage, C
 
 @dataclass(frozen=True, eq=False)
 class _Loops:
-    """The loops over tasks, if there is one, and over register tiles."""
+    """The loops over tasks, if there is one, over register tiles, and within one."""
 
     task: list[Axis]
     tile: Axis
+    within: list[Axis]
 
 
 def _tile(
@@ -142,10 +144,7 @@ def _tile(
     if not whole_tasks:
         outer, inner = [*outer, *inner], []
     outer = distribute(store, outer, work)
-    for row in tile_rows:
-        store.unroll(row)
-    store.vectorize(*tile_columns)
-    return _Loops(outer[-1:], [*outer, *inner][-1])
+    return _Loops(outer[-1:], [*outer, *inner][-1], [*tile_rows, *tile_columns])
 
 
 def _feeding_rows(flow: Dataflow, total: Stage, product: Contraction) -> list[Stage]:
@@ -194,11 +193,13 @@ class _Blocks:
         counts = [count for count in (1, 2, 4, 8, 16, panels) if 0 < count <= panels]
         if not repack:
             is_open = product.row is not None and not isinstance(product.row.extent, int)
-            streams = panels > fitting and (is_open or 1 < product.rows < _MANY_ROWS)
+            matrices = volume(axis for axis in product.batch if axis in product.right.variables)
+            streams = matrices * panels > fitting and (is_open or 1 < product.rows < _MANY_ROWS)
             streams = bool(pick("stream", streams, (0, 1)))
             count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
             tiles = _MANY_ROWS // height if streams and is_open else None
-            shares = min(-(-MANY_CORES * count // max(panels, 1)), product.rows // _FEW_ROWS)
+            wanted = -(-MANY_CORES * count // max(matrices * panels, 1))
+            shares = max(min(wanted, product.rows // (_FEWEST_TILES * height)), 1)
             # An open block's size is known only inside its task, too late to cut it in shares.
             shares = 1 if is_open else shares
             return _Blocks(

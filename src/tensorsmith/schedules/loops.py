@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorsmith.ir.expr import Axis, Binary, Const, Dim, Expr, Load
+from tensorsmith.ir.expr import Axis, Binary, Call, Const, Dim, Expr, Load
+from tensorsmith.ir.intrinsics import INTRINSICS
 from tensorsmith.ir.sizes import estimate, product, same_size
 from tensorsmith.ir.traverse import walk
 from tensorsmith.lang.stage import Stage
@@ -13,6 +14,7 @@ from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, Machine, 
 
 _UNROLLED_STEPS = 4
 _SHORT_REDUCTION = 6
+_LONG_FUNCTIONS = INTRINSICS.keys() - {"neg", "abs", "round", "floor", "ceil", "trunc", "sqrt"}
 
 
 def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
@@ -117,6 +119,21 @@ def host_tiles(store: Stage, total: Stage, tile: list[Axis]) -> None:
         store.unroll(axis)
     for axis in tile[-1:]:
         store.vectorize(axis)
+
+
+def write_out_tile(flow: Dataflow, store: Stage, tile: Sequence[Axis], machine: Machine) -> None:
+    """The loops in which `store` goes over the rows and columns of a register tile.
+
+    Beside a whole tile there are too few registers for an exponential and its like. Compilers then
+    spill sums even inside the reduction, unless the tile passes through memory after it.
+    """
+    *rows, columns = tile
+    calls = (expr for expr in walk(*flow.op(store).body) if isinstance(expr, Call))
+    is_light = not any(call.function in _LONG_FUNCTIONS for call in calls)
+    if rows and machine.choices.pick("unrolled epilogue", is_light, (0, 1)):
+        for row in rows:
+            store.unroll(row)
+    store.vectorize(columns)
 
 
 def in_registers(stage: Stage) -> None:

@@ -1,7 +1,8 @@
 """A batch of contractions between two small transforms, which is the shape of Winograd's method.
 
 The first transform spreads each tile over the batch, and the second gathers the batch back into
-a tile. Products are gathered while they are still in the cache.
+a tile. Where tiles are many, a task takes a few through all three steps while they are in the
+cache. Where they are few and the weights large, a task multiplies all of them by some weights.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ _LARGEST_BATCH = 64
 # Tiles to a task: few where each task reads cached weights, many where they come from memory.
 _CACHED_TILES, _STREAMED_TILES = (6, 12), (18, 66)
 _TILE_ROWS = 6
+# With this many tiles for each channel, their points are several times the size of the weights.
+_TILES_TO_A_CHANNEL = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,44 +73,39 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
     chain = _Chain.around(flow, stage)
     if chain is None:
         return []
-    store, product, dtype = chain.store, chain.product, stage.op.outputs[0].dtype
-    right_elements = volume([*product.batch, *stage.op.reduce_axis, product.column])
+    product, dtype = chain.product, stage.op.outputs[0].dtype
+    depth, lanes = volume(stage.op.reduce_axis), machine.lanes(dtype)
+    right_elements = volume([*product.batch, product.column]) * depth
+    work = product.rows * right_elements // lanes
     cached = right_elements * dtype.size <= 2 * machine.processor.l2_bytes
-    cached = bool(machine.choices.pick("transform in the task", cached, (0, 1)))
-    width = machine.panel_bytes // dtype.size
-    count = _tiles_to_a_task(product, width, cached=cached)
+    is_fixed = product.row is None or isinstance(product.row.extent, int)
+    together = cached or (is_fixed and product.rows >= _TILES_TO_A_CHANNEL * depth)
+    tiles, spread_tiles = _tile_loop(chain), _schedule_spread(chain, lanes)
+    transforms = [chain.half_spread, chain.spread, chain.half_gathered, chain.store]
+    if not machine.choices.pick("transform in the task", together, (0, 1)):
+        distribute(chain.spread, [spread_tiles], work)
+        _schedule_gathering(chain, [tiles], chain.column, lanes)
+        distribute(chain.store, [tiles], work)
+        _skew(stage, product.batch[-1])
+        # The products are left to be scheduled like any others.
+        return transforms
+
+    count = _tiles_to_a_task(product, cached=cached)
     count = machine.choices.pick("tiles to a task", count, (6, 12, 18, 24, 36, 66))
-    work = product.rows * right_elements // machine.lanes(dtype)
-
-    blocks, tile = store.split(_tile_loop(chain), count)
+    blocks, tile = chain.store.split(tiles, count)
     # Only the innermost split of an open size has a tail, so all blocks now share their code.
-    tile, _ = store.split(tile, 1)
-    within = [axis for axis in store.leaves if axis not in {chain.column, blocks, tile}]
-    panels, columns = store.split(chain.column, width)
-    vectors, lane = store.split(columns, machine.lanes(dtype))
-    store.reorder(blocks, panels, tile, vectors, *within, lane)
-    for axis in within:
-        store.unroll(axis)
-    store.vectorize(lane)
-    chain.half_gathered.compute_at(store, vectors)
-    in_registers(chain.half_gathered)
-
-    tiles = _schedule_spread(chain, machine.lanes(dtype))
-    if cached:
-        chain.spread.compute_at(store, *distribute(store, [blocks], work))
-    else:
-        panels = distribute(store, [blocks, panels], work)[-1]
-        distribute(chain.spread, [tiles], work)
-    stage.compute_at(store, panels)
-    total = _schedule_products(flow, chain, machine, min(count, product.rows))
-    return [chain.half_spread, chain.spread, stage, total, chain.half_gathered, store]
+    tile, _ = chain.store.split(tile, 1)
+    panels, columns = chain.store.split(chain.column, machine.panel_bytes // dtype.size)
+    _schedule_gathering(chain, [blocks, panels, tile], columns, lanes)
+    chain.spread.compute_at(chain.store, *distribute(chain.store, [blocks], work))
+    stage.compute_at(chain.store, panels)
+    return [*transforms, stage, _schedule_products(flow, chain, machine, min(count, product.rows))]
 
 
-def _tiles_to_a_task(product: Contraction, width: int, *, cached: bool) -> int:
+def _tiles_to_a_task(product: Contraction, *, cached: bool) -> int:
     """As many as leave a task for each core of a large machine, within what is efficient."""
-    panels = 1 if cached else -(-volume([product.column]) // width)
     fewest, most = _CACHED_TILES if cached else _STREAMED_TILES
-    share = product.rows * panels // MANY_CORES // _TILE_ROWS * _TILE_ROWS
+    share = product.rows // MANY_CORES // _TILE_ROWS * _TILE_ROWS
     return min(max(share, fewest), most)
 
 
@@ -133,12 +131,29 @@ def _schedule_spread(chain: _Chain, lanes: int) -> Axis:
     for axis in points:
         spread.unroll(axis)
     spread.vectorize(lane)
-    # At a power-of-two stride, all the points of a tile would fall into a few sets of the cache.
-    line = CACHE_LINE // spread.op.outputs[0].dtype.size
-    spread.storage_align(points[-1], 2 * line, line)
+    _skew(spread, points[-1])
     chain.half_spread.compute_at(spread, vectors)
     in_registers(chain.half_spread)
     return spread.leaves[0]
+
+
+def _schedule_gathering(chain: _Chain, outer: list[Axis], columns: Axis, lanes: int) -> None:
+    """Inside the loops `outer`, make one tile of the result for a vector of columns at a time."""
+    store = chain.store
+    within = [axis for axis in store.leaves if axis not in {*outer, columns}]
+    vectors, lane = store.split(columns, lanes)
+    store.reorder(*outer, vectors, *within, lane)
+    for axis in within:
+        store.unroll(axis)
+    store.vectorize(lane)
+    chain.half_gathered.compute_at(store, vectors)
+    in_registers(chain.half_gathered)
+
+
+def _skew(stage: Stage, point: Axis) -> None:
+    """At a power-of-two stride, all the points of a tile would fall into a few cache sets."""
+    line = CACHE_LINE // stage.op.outputs[0].dtype.size
+    stage.storage_align(point, 2 * line, line)
 
 
 def _schedule_products(flow: Dataflow, chain: _Chain, machine: Machine, tiles: int) -> Stage:
