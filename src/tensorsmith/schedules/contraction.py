@@ -12,7 +12,14 @@ from tensorsmith.ir.sizes import estimate
 from tensorsmith.lang.stage import Stage
 from tensorsmith.lang.tensor import Tensor
 from tensorsmith.schedules.dataflow import Dataflow, is_unit
-from tensorsmith.schedules.loops import distribute, epilogue, gather, split_if_any, write_out_tile
+from tensorsmith.schedules.loops import (
+    align_rows,
+    distribute,
+    epilogue,
+    gather,
+    split_if_any,
+    write_out_tile,
+)
 from tensorsmith.schedules.machine import MANY_CORES, Machine, volume
 from tensorsmith.schedules.register_tile import (
     Contraction,
@@ -81,6 +88,7 @@ def schedule_contraction(flow: Dataflow, stage: Stage, machine: Machine) -> list
     accumulate_in_registers(total, product, machine)
     for producer in chain:
         producer.compute_at(store, *loops.task)
+        align_rows(producer)
     if packed and (chain or store.site):
         # All the bands share one packing.
         distribute(packed, packed.leaves[:-2], volume(packed.op.axis))

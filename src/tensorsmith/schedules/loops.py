@@ -10,7 +10,7 @@ from tensorsmith.ir.sizes import estimate, product, same_size
 from tensorsmith.ir.traverse import walk
 from tensorsmith.lang.stage import Stage
 from tensorsmith.schedules.dataflow import Dataflow, digits, is_unit
-from tensorsmith.schedules.machine import ENOUGH_TASKS, PARALLEL_WORK, Machine, volume
+from tensorsmith.schedules.machine import CACHE_LINE, ENOUGH_TASKS, PARALLEL_WORK, Machine, volume
 
 _UNROLLED_STEPS = 4
 _SHORT_REDUCTION = 6
@@ -134,6 +134,13 @@ def write_out_tile(flow: Dataflow, store: Stage, tile: Sequence[Axis], machine: 
         for row in rows:
             store.unroll(row)
     store.vectorize(columns)
+
+
+def align_rows(stage: Stage) -> None:
+    """Start each row on a cache line, unless rows are shorter than that."""
+    line = CACHE_LINE // stage.op.outputs[0].dtype.size
+    if len(stage.storage_order) > 1 and volume(stage.storage_order[-1:]) > line:
+        stage.storage_align(stage.storage_order[-2], line, 0)
 
 
 def in_registers(stage: Stage) -> None:

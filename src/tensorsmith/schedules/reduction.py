@@ -21,6 +21,7 @@ from tensorsmith.schedules.loops import (
 from tensorsmith.schedules.machine import Machine, volume
 
 _ACCUMULATORS = 4
+_SCALAR_STEPS = 4
 
 
 def schedule_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
@@ -66,11 +67,11 @@ def contiguous_reduction(flow: Dataflow, stage: Stage, machine: Machine) -> Axis
 def reduce_in_lanes(
     stage: Stage, axis: Axis, machine: Machine, site: tuple[Stage, Axis] | None
 ) -> None:
-    """Reduce `axis` into a few vectors, those into one, and then its lanes. All runs at `site`."""
+    """Reduce `axis` into a few vectors, then one, a short one and a scalar. All runs at `site`."""
     lanes = machine.lanes(stage.op.outputs[0].dtype)
     vectors = next(n for n in (_ACCUMULATORS, 2, 1) if n == 1 or volume([axis]) >= 2 * n * lanes)
     partials = []
-    for width in dict.fromkeys([vectors * lanes, lanes]):
+    for width in dict.fromkeys([vectors * lanes, lanes, min(lanes, _SCALAR_STEPS)]):
         _, lane = stage.split(axis, width)
         factored = stage.schedule.rfactor(stage.op.outputs, lane, factor_axis=-1)
         partial = stage.schedule[factored[0] if isinstance(factored, tuple) else factored]

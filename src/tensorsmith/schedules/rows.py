@@ -17,6 +17,8 @@ from tensorsmith.schedules.reduction import contiguous_reduction, reduce_in_lane
 
 _FEWEST_ROWS = 4
 _COLUMN_VECTORS = 4
+_SHORT_ROW = 512
+_ROWS_TO_A_GROUP = 4
 
 
 def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]:
@@ -42,12 +44,17 @@ def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]
         within.append(lanes)
     stage.reorder(*rows, *within)
     stage.vectorize(lanes)
+    is_short = axes[-1] not in shared and volume(within) <= _SHORT_ROW
+    in_groups = is_short and volume(rows[-1:]) >= 2 * _ROWS_TO_A_GROUP
+    if in_groups:
+        # Each stage of a short row waits for the one before, so a few rows take each step together.
+        rows[-1], _ = stage.split(rows[-1], _ROWS_TO_A_GROUP, peel=False)
     rows = distribute(stage, rows, work)
     site = (stage, rows[-1]) if rows else stage.site
     for member in members:
         if site:
             member.compute_at(*site)
-        _inside_row(flow, member, machine, site)
+        _inside_row(flow, member, machine, (member, member.op.axis[-1]) if in_groups else site)
     if rows and not stage.site and axes[-1] not in shared:
         # Only the first stage of a row reads memory, which would otherwise idle during the rest.
         for tensor in _large_inputs(flow, [stage, *members], volume(axes), machine):
