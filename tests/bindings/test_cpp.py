@@ -18,8 +18,10 @@ def test_interface(samples, tmp_path):
 
 def test_the_library_is_a_good_guest(samples, tmp_path):
     program = build_cpp("guest", tmp_path)
-    for name in ["threads", "forks", "cycles", "idle", "affinity", *FUZZ]:
+    for name in ["threads", "forks", "idle", "affinity", *FUZZ]:
         run(program, samples, name)
+    # Freed blocks in glibc's cache for each thread count as in use, and their number varies.
+    run(program, samples, "cycles", GLIBC_TUNABLES="glibc.malloc.tcache_count=0")
 
 
 @pytest.mark.slow

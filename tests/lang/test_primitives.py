@@ -7,7 +7,7 @@ from support import assert_close, normal
 import tensorsmith as ts
 from tensorsmith import te
 from tensorsmith.ir.expr import Const
-from tensorsmith.ir.stmt import Allocate, For
+from tensorsmith.ir.stmt import Allocate, For, Prefetch
 from tensorsmith.ir.traverse import walk_stmt
 
 
@@ -93,6 +93,22 @@ def test_storage_and_prefetches():
     assert "prefetch(A[i + 2, line * 16])" in str(function)
     assert "__builtin_prefetch" in ts.build(function).get_source()
     check_matmul(function, (8, 32, 20))
+
+
+def test_steps_that_read_the_same_lines_share_their_prefetches():
+    A = te.placeholder((6, 128), name="A")
+    k = te.reduce_axis(128)
+    B = te.compute((24,), lambda i: te.sum(A[i // 4, k], axis=k), name="B")
+    s = te.create_schedule(B.op)
+    s[B].prefetch(A, B.op.axis[0], 4)
+    function = ts.lower(s, [A, B])
+    # Four steps read one row of eight lines, so each fetches two of the next row's.
+    (burst,) = (loop for loop in statements(function, For) if isinstance(loop.body, Prefetch))
+    assert str(burst.extent) == "2"
+    assert "prefetch(A[i // 4 + 1, i % 4 * 32 + line * 16])" in str(function), str(function)
+    a, b = normal(6, 128), np.empty(24, "float32")
+    ts.build(function)["main"](a, b)
+    assert_close(b, a.sum(1).repeat(4))
 
 
 def test_a_gpu_schedule_runs_on_the_cpu():

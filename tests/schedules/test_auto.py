@@ -99,9 +99,17 @@ def test_attention_never_stores_all_its_scores():
     assert sizes[-3] <= 640 * 32
 
 
-def test_softmax_passes_over_memory_once():
-    loops = statements(For, ops.softmax, (512, 768))
-    assert [str(loop.extent) for loop in loops if loop.kind == "parallel"] == ["512"]
+@pytest.mark.parametrize(("length", "tasks"), [(768, "512"), (128, "128")])
+def test_softmax_passes_over_memory_once_and_takes_short_rows_in_groups(length, tasks):
+    loops = statements(For, ops.softmax, (512, length))
+    assert [str(loop.extent) for loop in loops if loop.kind == "parallel"] == [tasks]
+
+
+def test_an_open_number_of_short_rows():
+    module = ts.build(*scheduled(ops.softmax, (te.var("rows"), 37)))
+    for rows in (0, 1, 3, 4, 5, 402):
+        x = normal(rows, 37)
+        assert_close(module(x), softmax(x, -1))
 
 
 @pytest.mark.parametrize(

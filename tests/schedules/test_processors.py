@@ -14,6 +14,7 @@ from support import assert_close, normal, stand_in
 import tensorsmith as ts
 from tensorsmith import ops
 from tensorsmith.codegen.toolchain import Toolchain
+from tensorsmith.ops.activations import gelu
 from tensorsmith.ops.quantization import dequantize
 from tensorsmith.target import PROCESSORS
 
@@ -39,6 +40,7 @@ def convolution(*shape, **window):
 # Each has whole tiles on every processor, and tails of rows and of columns.
 LAYERS = {
     "packed_matmul": (lambda x: ops.matmul(x, normal(40, 150)), [(25, 40)]),
+    "gelu": (lambda x: gelu(ops.matmul(x, normal(40, 150))), [(25, 40)]),
     "matmul": (ops.matmul, [(31, 40), (40, 139)]),
     "packed_conv": (convolution(80, 20, 3, 3, strides=2, pads=1), [(1, 13, 13, 20)]),
     "winograd_conv": (convolution(80, 64, 3, 3, pads=1), [(1, 19, 19, 64)]),

@@ -86,7 +86,6 @@ def schedule_transformed(flow: Dataflow, stage: Stage, machine: Machine) -> list
         distribute(chain.spread, [spread_tiles], work)
         _schedule_gathering(chain, [tiles], chain.column, lanes)
         distribute(chain.store, [tiles], work)
-        _skew(stage, product.batch[-1])
         # The products are left to be scheduled like any others.
         return transforms
 
@@ -131,7 +130,9 @@ def _schedule_spread(chain: _Chain, lanes: int) -> Axis:
     for axis in points:
         spread.unroll(axis)
     spread.vectorize(lane)
-    _skew(spread, points[-1])
+    # At a power-of-two stride, all the points of a tile would fall into a few sets of the cache.
+    line = CACHE_LINE // spread.op.outputs[0].dtype.size
+    spread.storage_align(points[-1], 2 * line, line)
     chain.half_spread.compute_at(spread, vectors)
     in_registers(chain.half_spread)
     return spread.leaves[0]
@@ -148,12 +149,6 @@ def _schedule_gathering(chain: _Chain, outer: list[Axis], columns: Axis, lanes: 
     store.vectorize(lane)
     chain.half_gathered.compute_at(store, vectors)
     in_registers(chain.half_gathered)
-
-
-def _skew(stage: Stage, point: Axis) -> None:
-    """At a power-of-two stride, all the points of a tile would fall into a few cache sets."""
-    line = CACHE_LINE // stage.op.outputs[0].dtype.size
-    stage.storage_align(point, 2 * line, line)
 
 
 def _schedule_products(flow: Dataflow, chain: _Chain, machine: Machine, tiles: int) -> Stage:
