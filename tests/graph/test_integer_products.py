@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from codegen.foreign import run_elsewhere, run_with_gcc
-from support import stand_in
+from codegen.foreign import execute, run_elsewhere, run_with_gcc
+from support import stand_in, tool
 
 import tensorsmith as ts
 from tensorsmith import ops
 from tensorsmith.ops.quantization import centre
+from tensorsmith.schedules.integer_dots import instructions, intrinsic
+from tensorsmith.target import PROCESSORS
 
 slow = pytest.mark.slow
 DOTPROD = ts.Target("aarch64-linux-gnu", cpu="armv8-a-dotprod")
@@ -102,6 +104,18 @@ def test_sums_are_exact_under_emulation(target, tmp_path):
 def test_sums_are_exact_in_exported_c(tmp_path):
     graph, inputs, expected = products(PRODUCTS)
     assert_exact(PRODUCTS, run_with_gcc(ts.compile(graph), inputs, tmp_path), expected)
+
+
+@pytest.mark.parametrize("cpu", [name for name in PROCESSORS if name.startswith("x86")])
+def test_gcc_knows_every_x86_instruction(cpu, tmp_path):
+    processor = PROCESSORS[cpu]
+    dots = [intrinsic(each, processor.vector_bytes // 4)[1] for each in instructions(processor)]
+    head = "#include <stdint.h>\n#define TS_INLINE\n"
+    (tmp_path / "dots.c").write_text(head + "".join(dot.source for dot in dots))
+    command = [tool("gcc"), *processor.flags, "-O1", "-Werror", "-S", "-o-", "dots.c"]
+    assembly = execute(command, tmp_path)
+    assert "pmaddwd" in assembly
+    assert {"vnni": "vpdpbusd"}.get(processor.integer_dots, processor.integer_dots) in assembly
 
 
 @pytest.mark.parametrize(

@@ -29,15 +29,15 @@ class Instruction:
     spare: int = 0
 
 
-_MADD = "(Sums)__builtin_ia32_pmaddwd{bits}"
-_MADDUBS = "__builtin_ia32_pmaddubsw{bits}((Bytes)X(%d), W(%d))"
+_MADD = "sums += (Sums)X86(Ints, pmaddwd, %s, %s);"
+_MADDUBS = [f"X86(Halves, pmaddubsw, (Bytes)X({n}), W({n}))" for n in range(2)]
 _ONES = "(Halves){{0}} + 1"
 _PAIRS = tuple(
     Instruction(
         f"pairs_of_{weights}",
         Dot(INT16, weights, 2, speed),
         "{madd}",
-        f"sums += {_MADD}((Halves)X(0), __builtin_convertvector(W(0), Halves));",
+        _MADD % ("(Halves)X(0)", "__builtin_convertvector(W(0), Halves)"),
         spare=1,
     )
     for weights, speed in ((INT8, 1.55), (INT16, 1.5))
@@ -47,14 +47,14 @@ _SATURATING = (
         "saturating_octets",
         Dot(UINT8, INT8, 4, 2.3, vectors=2, saturates=True),
         "{maddubs}",
-        f"sums += {_MADD}({_MADDUBS % (0, 0)} + {_MADDUBS % (1, 1)}, {_ONES});",
+        _MADD % (" + ".join(_MADDUBS), _ONES),
         spare=3,
     ),
     Instruction(
         "saturating_quads",
         Dot(UINT8, INT8, 4, 1.85, saturates=True),
         "{maddubs}",
-        f"sums += {_MADD}({_MADDUBS % (0, 0)}, {_ONES});",
+        _MADD % (_MADDUBS[0], _ONES),
         spare=2,
     ),
 )
@@ -91,12 +91,14 @@ _X86_SPELLINGS = {
     },
 }
 
-# The second branch serves exported C that is built without the instruction.
+# The loops serve exported C that is built without the instruction. GCC has only masked forms of the
+# 512-bit ones.
 _SOURCE = """
 TS_INLINE void {name}(const {left}_t* x, const {right}_t* w, int64_t stride, int32_t* totals) {{
 #if defined({feature})
   typedef char Bytes __attribute__((vector_size({bytes})));
   typedef short Halves __attribute__((vector_size({bytes})));
+  typedef int Ints __attribute__((vector_size({bytes})));
   typedef uint32_t Sums __attribute__((vector_size({bytes}), aligned(4), may_alias));
   typedef {right}_t Weights __attribute__((vector_size({weights}), aligned(1), may_alias));
   uint32_t words[{vectors}];
@@ -104,7 +106,13 @@ TS_INLINE void {name}(const {left}_t* x, const {right}_t* w, int64_t stride, int
   Sums sums = *(Sums*)totals;
 #define X(n) ((Sums){{0}} + words[n])
 #define W(n) {as_bytes}*(const Weights*)(w + n * stride)
+#if {bits} == 512 && !defined(__clang__)
+#define X86(Result, name, a, b) __builtin_ia32_##name##512_mask(a, b, (Result){{0}}, -1)
+#else
+#define X86(Result, name, a, b) __builtin_ia32_##name##{bits}(a, b)
+#endif
   {statement}
+#undef X86
 #undef X
 #undef W
   *(Sums*)totals = sums;
@@ -156,8 +164,9 @@ def intrinsic(instruction: Instruction, lanes: int) -> tuple[Tensor, Intrinsic]:
     source = _SOURCE.format(
         name=name,
         feature=instruction.feature.format(**spellings),
-        statement=instruction.statement.format(bits=32 * lanes, **spellings),
+        statement=instruction.statement.format(**spellings),
         lanes=lanes,
+        bits=32 * lanes,
         bytes=4 * lanes,
         weights=lanes * dot.run * dot.right.size,
         as_bytes="(Bytes)" if dot.run == 4 else "",
