@@ -111,6 +111,23 @@ def test_steps_that_read_the_same_lines_share_their_prefetches():
     assert_close(b, a.sum(1).repeat(4))
 
 
+@pytest.mark.parametrize(("width", "prefetches"), [(16, 2), (256, 4)])
+def test_an_open_loop_prefetches_more_where_its_steps_read_more(width, prefetches):
+    rows, k = te.var("rows"), te.reduce_axis(32)
+    A, W = te.placeholder((rows, 32), name="A"), te.placeholder((3, 32, width), name="W")
+    B = te.compute((3, rows, width), lambda p, i, j: te.sum(A[i, k] * W[p, k, j], axis=k))
+    s = te.create_schedule(B.op)
+    panel, row, column = B.op.axis
+    s[B].reorder(panel, row, k, column)
+    s[B].vectorize(column)
+    s[B].prefetch(W, panel, 1)
+    module = ts.build(s, [A, W, B])
+    assert module.get_source().count("__builtin_prefetch") == prefetches
+    a, w, b = normal(5, 32), normal(3, 32, width), np.empty((3, 5, width), "float32")
+    module["main"](a, w, b)
+    assert_close(b, a @ w)
+
+
 def test_a_gpu_schedule_runs_on_the_cpu():
     A, B, C = matmul(te.var("m"), 20, 12)
     s = te.create_schedule(C.op)

@@ -8,11 +8,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from tensorsmith.ir.build import as_index
 from tensorsmith.ir.expr import ZERO, Binary, Const, Dim, Expr, Var
 from tensorsmith.ir.simplify import Simplifier, simplify
-from tensorsmith.ir.sizes import ceil_divide, larger, normal, product, same_size, unravel
+from tensorsmith.ir.sizes import (
+    ceil_divide,
+    estimate,
+    larger,
+    normal,
+    product,
+    same_size,
+    smaller,
+    unravel,
+)
 from tensorsmith.ir.stmt import NOTHING, Allocate, Block, For, If, Let, Prefetch, Stmt, block
 from tensorsmith.ir.traverse import bodies, map_bodies, rewrite_stmt, substitute, walk
 from tensorsmith.lang.lowering.regions import Demand, Region, whole
@@ -22,8 +32,9 @@ from tensorsmith.lang.tensor import Tensor
 _CACHE_LINE = 64
 # As many lines as one step of the widest register tile reads.
 _MOST_PER_STEP = 16
-# Where the number of steps is open. With few of them, the processor must fetch the lines between.
-_OPEN_PER_STEP = 2
+# An open loop gets enough prefetches to reach every line in this many trips. With fewer, it
+# fetches only the first lines, which the processor follows up better than scattered ones.
+_OPEN_TRIPS, _FEWEST_PER_OPEN_STEP = 4, 2
 
 
 def prefetches_for(tensor: Tensor, demand: Demand, var: Expr, ahead: int) -> Stmt:
@@ -85,12 +96,14 @@ def _spread(burst: Stmt, rest: Stmt) -> Stmt | None:
         return None
     first, elements = run
     stride = ceil_divide(elements, larger(steps, 1))
+    line = _CACHE_LINE // first.buffer.dtype.size
+    planned = -(-elements // max(estimate(_steps(rest, _OPEN_TRIPS)), 1))
+    count = -(-planned // line)
     lets = []
-    if isinstance(stride, int):
-        count = -(-stride * first.buffer.dtype.size // _CACHE_LINE)
-    else:
-        lets.append(Let(Var("stride"), stride))
-        count, stride = _OPEN_PER_STEP, lets[0].var
+    if not isinstance(stride, int):
+        count = min(max(count, _FEWEST_PER_OPEN_STEP), _MOST_PER_STEP)
+        lets.append(Let(Var("stride"), as_index(smaller(stride, count * line))))
+        stride = lets[0].var
     if count > _MOST_PER_STEP:
         return None
 
@@ -118,21 +131,26 @@ def _spread(burst: Stmt, rest: Stmt) -> Stmt | None:
     return block(*lets, insert(rest, ZERO))
 
 
-def _steps(stmt: Stmt) -> Dim:
-    """About how often the innermost serial loops of constant extent run their bodies."""
+def _steps(stmt: Stmt, open_trips: int | None = None) -> Dim:
+    """About how often the innermost serial loops of constant extent run their bodies.
+
+    `open_trips` stands in for the extent of each open loop.
+    """
+    steps = partial(_steps, open_trips=open_trips)
     match stmt:
         case For(var, extent, body, "serial") if not extent.reads_memory:
-            inner = _steps(body)
+            inner = steps(body)
             if same_size(inner, 0):
                 return normal(extent) if isinstance(extent, Const) else 0
-            return 0 if var in as_index(inner).variables else normal(extent * inner)
+            trips = extent if isinstance(extent, Const) or open_trips is None else open_trips
+            return 0 if var in as_index(inner).variables else normal(trips * inner)
         case Block(statements) if any(isinstance(s, Let) for s in statements):
-            total = sum(map(_steps, statements))
+            total = sum(map(steps, statements))
             return total if isinstance(total, int) else 0
         case Block() | Allocate():
-            return normal(sum(map(_steps, bodies(stmt))))
+            return normal(sum(map(steps, bodies(stmt))))
         case If(_, then, otherwise):
-            return larger(_steps(then), _steps(otherwise))
+            return larger(steps(then), steps(otherwise))
     return 0
 
 
