@@ -17,6 +17,7 @@ from engines import ENGINES, Feed, convert_for_ncnn
 from timing import Worker, fma_peak, median_seconds, print_table, serve, speed_up
 
 import tensorsmith as ts
+from tensorsmith.measure.comparison import compare
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ def loaded(engine: str, path: str, folder: str, threads: int) -> tuple[Callable[
     """A call of the engine, and the relative error of its result."""
     call = ENGINES[engine](path, dict(np.load(Path(folder, "feed.npz"))), threads)
     expected = np.load(Path(folder, "expected.npy"))
-    error = np.abs(call().reshape(expected.shape) - expected).max() / np.abs(expected).max()
-    return call, float(error)
+    return call, compare("", call().reshape(expected.shape), expected, 0).error
 
 
 def worker(seconds: float, **setting: Any) -> dict[str, float]:
@@ -72,9 +72,9 @@ def pin_sizes(source: Path, feed: Feed, destination: Path) -> None:
 
 def multiply_adds(model: Path) -> int:
     """What the model's convolutions and matmuls would take if computed directly."""
+    from tensorsmith.compiler.lang.operations import ComputeOp, operations
+    from tensorsmith.compiler.schedules.cpu.machine import volume
     from tensorsmith.frontends import import_model
-    from tensorsmith.lang.tensor import ComputeOp, operations
-    from tensorsmith.schedules.machine import volume
 
     nodes = import_model(model).nodes
     stages = (op for node in nodes for op in operations(node.definition.results))

@@ -69,6 +69,7 @@ def expected(x, layers):
 def _compile_and_run(folder, layers, width):
     os.environ["TENSORSMITH_CACHE"] = str(folder / "cache")
     import tensorsmith as ts
+    from tensorsmith.measure.comparison import compare
 
     ts.compile(folder / "model.onnx").export_library(folder / "model.so")
     own, tools = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -82,7 +83,7 @@ def _compile_and_run(folder, layers, width):
         "clang, CPU s": tools.ru_utime + tools.ru_stime,
         # A child inherits its parent's peak, so the two cannot be told apart.
         "largest process, MB": max(own.ru_maxrss, tools.ru_maxrss) * unit / 1e6,
-        "error": float(np.abs(found - wanted).max() / np.abs(wanted).max()),
+        "error": compare("", found, wanted.astype(found.dtype), 0).error,
     }
 
 

@@ -14,6 +14,7 @@ from torch_resnet import published_resnet18
 
 import tensorsmith as ts
 from tensorsmith import te
+from tensorsmith.measure.comparison import compare
 
 # Both engines queue this many calls before they wait, as a program that keeps a GPU busy does.
 _QUEUED = 10
@@ -72,8 +73,8 @@ def measure(gpu: Gpu, contest: Contest, rounds: int, seconds: float = 0.3) -> li
     ours = [ts.tensor(array, gpu.ours) for array in contest.inputs]
     theirs = [torch.from_numpy(array).to(gpu.theirs) for array in contest.inputs]
     result, expected = contest.module(*ours), contest.reference(*theirs).cpu().numpy()
-    error = np.abs(result.numpy() - expected).max()
-    assert error < 1e-4 * np.abs(expected).max(), f"{contest.name} is wrong by {error}"
+    verdict = compare(contest.name, result.numpy(), expected, 1e-4)
+    assert verdict.agrees, verdict
 
     def per_call(call: Callable[[], Any], wait: Callable[[], None]) -> float:
         def batch() -> None:

@@ -15,6 +15,7 @@ from timing import Worker, median_seconds, print_table, serve, speed_up
 
 import tensorsmith as ts
 from tensorsmith import te
+from tensorsmith.measure.comparison import compare
 
 
 def matmul(a: te.Tensor, b: te.Tensor) -> te.Tensor:
@@ -86,8 +87,8 @@ def loaded(engine: str, name: str, library: str, threads: int) -> Callable[[], A
         return partial(module if engine == "tensorsmith" else np.matmul, *arrays)
     call = torch_call(kernel, arrays, threads)
     expected = call().numpy()
-    error = np.abs(module(*arrays[:-1]) - expected).max()
-    assert error < 1e-5 * np.abs(expected).max(), f"{name} is wrong by {error}"
+    verdict = compare(name, module(*arrays[:-1]), expected, 1e-5)
+    assert verdict.agrees, verdict
     return call
 
 

@@ -35,7 +35,7 @@ print(f"listening on {HOST}:{{{{state.port}}}}", flush=True)
 # Real servers, forked so that they share one interpreter's memory.
 _DEVICES = f"""
 import os, sys
-from tensorsmith.rpc.server.main import run_server
+from tensorsmith.rpc.server.entry_point import run_server
 print("starting", flush=True)
 os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 for _ in range({DEVICES} - 1):

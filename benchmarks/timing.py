@@ -19,14 +19,10 @@ _SETTLING_SECONDS = 0.1
 
 def median_seconds(call: Callable[[], object], seconds: float) -> float:
     """The median time of `call` over about `seconds`, after a warm-up of a third of that."""
-    times: list[float] = []
-    for budget in (seconds / 3, seconds):
-        times, deadline = [], time.perf_counter() + budget
-        while len(times) < 3 or time.perf_counter() < deadline:
-            start = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    from tensorsmith.measure.call_times import time_calls
+
+    time_calls(call, 3, seconds / 3, warm_up=0)
+    return time_calls(call, 3, seconds, warm_up=0).median
 
 
 class Worker:

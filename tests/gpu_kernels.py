@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from tensorsmith import te
-from tensorsmith.codegen.gpu import nvrtc
+from tensorsmith.compiler.codegen.gpu import nvrtc
 
 KERNELS = {}
 OPEN_SIZES = [(1, 1, 1), (19, 37, 11), (0, 5, 3), (32, 16, 8), (3, 4, 0)]

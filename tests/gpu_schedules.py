@@ -8,9 +8,9 @@ from support import normal
 
 import tensorsmith as ts
 from tensorsmith import ops, te
-from tensorsmith.lang.evaluate import evaluate
-from tensorsmith.ops.normalization import layer_norm
-from tensorsmith.ops.reductions import argmax
+from tensorsmith.compiler.lang.evaluate import evaluate
+from tensorsmith.compiler.ops.normalization import layer_norm
+from tensorsmith.compiler.ops.reductions import argmax
 
 
 @dataclass

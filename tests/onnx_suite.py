@@ -22,8 +22,8 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from tensorsmith import onnx_backend
-from tensorsmith.errors import UnsupportedError
-from tensorsmith.files import replacing
+from tensorsmith.common.errors import UnsupportedError
+from tensorsmith.common.files import replacing
 
 RECORD = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 EXPECTED = {

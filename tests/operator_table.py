@@ -1,19 +1,19 @@
-"""Writes docs/operators.md from the converters and the record of the node tests."""
+"""Writes docs/reference/operators.md from the converters and the record of the node tests."""
 # ruff: noqa: E501 (the rows of a table cannot be wrapped)
 
-from collections import defaultdict
 from pathlib import Path
+from textwrap import fill
 
 import onnx
 from onnx_suite import RECORD, count
 
 from tensorsmith.frontends.onnx import converters  # noqa: F401
-from tensorsmith.frontends.onnx.functions import is_expandable
+from tensorsmith.frontends.onnx.function_bodies import is_expandable
 from tensorsmith.frontends.onnx.node import CONVERTERS
+from tensorsmith.frontends.onnx.validity import NEWEST_OPSET, OLDEST_OPSET
 from tensorsmith.frontends.onnx.walker import CONTROL_FLOW
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
-_OLDEST, _NEWEST = 7, onnx.defs.onnx_opset_version()
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "operators.md"
 
 _TEMPLATE = """\
 # ONNX operators
@@ -42,7 +42,7 @@ python tests/onnx_suite.py                # all of them
 python tests/onnx_suite.py 'conv|pool'    # those whose names match
 ```
 
-[tests/onnx_suite.toml](../tests/onnx_suite.toml) names each case in the last three rows. The suite
+[tests/onnx_suite.toml](../../tests/onnx_suite.toml) names each case in the last three rows. The suite
 fails if a case does worse or better than that file says.
 
 | Outcome | Cases | Why |
@@ -66,39 +66,37 @@ Where an input decides a rank or an axis, the backend compiles once for each val
 
 ## Arithmetic
 
+These add to [the general rules](arithmetic.md). [Corner cases](layers.md) have a page of their own.
+
 | Topic | Behaviour |
 |---|---|
 | NaN | Activations, Clip, Max, Min, ReduceMax and ReduceMin pass it on, as NumPy does. ArgMax and ArgMin give the position of a NaN. |
-| Integers | Overflow wraps. Div and ReduceMean round toward zero, and Pow is exact. Dividing by zero is an error. |
-| Cast | A float becomes an integer by rounding toward zero. It saturates, and NaN becomes 0. |
-| float16, bfloat16 | Activations, reductions, normalisations, Einsum and Attention work in float32 and round once. |
+| Integers | Div and ReduceMean round toward zero, and Pow is exact. |
+| float16, bfloat16 | A formula works in float32 from operator to operator, and rounds where it ends: at an output, a Cast, or a product with weights. Sums are in float32. |
 | Normalisations | The variance takes a second pass over the data, so a large mean does not cancel it. |
 | Quantised products | Sums are exact in int32: no partial sum saturates at 16 bits. |
-| Random operators | A number depends only on the seed and its position, so **every call, and every iteration of a Loop, gives the same numbers**. Without `seed`, the name of the node's output is the seed. To sample afresh, make the noise an input. |
+| Random operators | Without `seed`, each call draws anew. With it, each call gives the same numbers, on any target. The trips of a Loop always differ. |
 
 ## Operators
 
-"Direct" operators have a definition in tensorsmith. "Expanded" ones are compiled from the function
-that ONNX defines them by. The versions are the opsets in which the operator appeared or changed.
-
-| Operator | Versions | Support |
-|---|---|---|
 {operators}
 """
 
+_DIRECT = "**Defined in tensorsmith:**"
+_EXPANDED = "**Compiled from the function that ONNX defines them by:**"
+_MISSING = "**Not supported:**"
+_FOREIGN = "**From other domains:**"
+
 
 def _operators():
-    versions = defaultdict(set)
-    for schema in onnx.defs.get_all_schemas_with_history():
-        if not schema.domain:
-            versions[schema.name].add(max(schema.since_version, _OLDEST))
-    for name, opsets in sorted(versions.items()):
+    groups = {_DIRECT: [], _EXPANDED: [], _FOREIGN: [], _MISSING: []}
+    standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    for name in sorted(standard | {name for name in CONVERTERS if "." in name}):
         if name in CONVERTERS or name in CONTROL_FLOW:
-            support = "direct"
+            groups[_DIRECT if name in standard else _FOREIGN].append(name)
         else:
-            support = "expanded" if is_expandable(name, _NEWEST) else "**not supported**"
-        yield f"| {name} | {', '.join(map(str, sorted(opsets)))} | {support} |"
-    yield from (f"| {name} | | direct |" for name in sorted(CONVERTERS) if "." in name)
+            groups[_EXPANDED if is_expandable(name, NEWEST_OPSET) else _MISSING].append(name)
+    return (fill(f"{title} {', '.join(names)}.", 100) for title, names in groups.items())
 
 
 def page():
@@ -109,13 +107,13 @@ def page():
         for group in RECORD.get(status, ())
     )
     return _TEMPLATE.format(
-        oldest=_OLDEST,
-        newest=_NEWEST,
+        oldest=OLDEST_OPSET,
+        newest=NEWEST_OPSET,
         version=RECORD["onnx"],
         cases=RECORD["cases"],
         passed=RECORD["cases"] - sum(counts.values()),
         reasons="\n".join(reasons),
-        operators="\n".join(_operators()),
+        operators="\n\n".join(_operators()),
         **counts,
     )
 

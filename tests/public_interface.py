@@ -15,7 +15,7 @@ import tensorsmith as ts
 
 PINNED = Path(__file__).with_suffix(".txt")
 PACKAGE = Path(ts.__file__).parent
-MODULES = """tensorsmith .te .ops .onnx_backend .tuning .quantize .rpc .plugins .pipeline
+MODULES = """tensorsmith .te .ops .text .onnx_backend .tuning .quantize .rpc .plugins .pipeline
 .integrations.tensorflow .integrations.torch .compat"""
 # What only tensorsmith itself calls on public classes.
 INTERNAL = {
@@ -33,6 +33,9 @@ INTERNAL = {
     "te.Schedule": "__init__ computed_at readers sources upstream",
     "te.Stage": "__init__ hosts",
     "te.Tensor": "__init__ device elements nbytes scope",
+    "text.Chat": "__init__",
+    "text.Reply": "__init__",
+    "text.Session": "__init__",
 }
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorsmith import te
-from tensorsmith.errors import ScheduleError
-from tensorsmith.ir.sizes import normal
-from tensorsmith.ir.traverse import substitute
+from tensorsmith.common.errors import ScheduleError
+from tensorsmith.compiler.ir.sizes import normal
+from tensorsmith.compiler.ir.traverse import substitute
 
 
 def pointwise(x):

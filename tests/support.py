@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import tensorsmith as ts
-from tensorsmith.target import PROCESSORS
+from tensorsmith.common.target import PROCESSORS
+from tensorsmith.measure.comparison import compare
 
 
 def normal(*shape, seed=0, dtype="float32"):
@@ -15,11 +16,11 @@ def normal(*shape, seed=0, dtype="float32"):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """The largest error, relative to the largest expected magnitude, is within `tolerance`."""
+    """Each element is within `tolerance` of its scale, as `tensorsmith check` judges it."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    verdict = compare("", actual.astype(np.float64), expected.astype(np.float64), tolerance)
+    assert verdict.agrees, f"the error is {verdict.error:.1e}: {verdict.detail}"
 
 
 def tool(name):

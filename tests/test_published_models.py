@@ -7,7 +7,7 @@ from models import MODELS
 from support import assert_close
 
 import tensorsmith as ts
-from tensorsmith.checking.check import Check
+from tensorsmith.measure.checking.model_check import Check
 
 pytestmark = pytest.mark.slow
 

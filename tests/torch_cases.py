@@ -1,5 +1,7 @@
 """Compares compiled PyTorch code with the same code run eagerly."""
 
+import math
+
 import numpy as np
 import torch
 from support import assert_close, normal
@@ -8,10 +10,58 @@ from torch.utils import _pytree as pytree
 import tensorsmith as ts
 
 OPEN = torch.export.Dim.DYNAMIC
+_TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
 
 def tensor(*shape, seed=0):
     return torch.from_numpy(normal(*shape, seed=seed))
+
+
+def extremes(dtype):
+    """Exact points, tails, and the ends of the range of `dtype`."""
+    if dtype is torch.bool:
+        return torch.tensor([False, True])
+    if not dtype.is_floating_point:
+        info = torch.iinfo(dtype)
+        return torch.tensor([1, 2, 3, 7, 64, 100, -1, -2, -7, info.min + 1, info.max, 0]).to(dtype)
+    info = torch.finfo(dtype)
+    sizes = [0, info.tiny / 4, info.tiny, info.tiny**0.6, info.eps / 8, 1e-3, 0.1, 0.3, 0.5]
+    sizes += [1 - info.eps, 1, 1 + info.eps, 1.5, 2, 2.5, 3, 5, 9, 15, 21, 50, 88.5, 89, 100, 709]
+    sizes += [1000, 8192, 3 / info.eps, info.max**0.6, info.max, math.inf]
+    return torch.tensor([*sizes, *(-float(x) for x in sizes), math.nan], dtype=torch.double).to(
+        dtype
+    )
+
+
+def disagreement(actual, expected, exact, operands=None):
+    """The first elements of `actual` that match neither `expected` nor `exact`, if there are any.
+
+    `exact` is what eager gives in float64, which settles what it loses to rounding in a narrower
+    type. An elementwise function of `operands` is judged by each element's own size. In other
+    results terms may have cancelled, so their usual size counts too, and the order of
+    the steps decides whether an infinity turns into NaN.
+    """
+    expected, exact = (torch.as_tensor(x).detach() for x in (expected, exact))
+    kind = f"torch.{actual.dtype.name}", actual.shape
+    if kind != (str(expected.dtype), expected.shape) and (actual.ndim or expected.ndim):
+        return f"{kind} for {expected.dtype, expected.shape}"
+    if expected.is_floating_point():
+        ours, tolerance = torch.from_numpy(actual.astype("float64")), _TOLERANCES[expected.dtype]
+        least = torch.finfo(expected.dtype).tiny
+        if operands is None and (sizes := expected[expected.isfinite() & (expected != 0)]).numel():
+            least = max(least, tolerance * sizes.abs().double().quantile(0.9).item())
+        wrong = torch.ones_like(ours, dtype=torch.bool)
+        for theirs in (expected, exact.to(expected.dtype))[: 1 + (exact.shape == expected.shape)]:
+            wrong &= ~torch.isclose(ours, theirs.double(), tolerance, least, equal_nan=True)
+        if operands is None:
+            wrong &= ~(ours.isinf() & expected.isnan() | ours.isnan() & expected.isinf())
+    else:
+        ours = torch.from_numpy(actual.copy())
+        wrong = ours != expected
+    if not wrong.any():
+        return None
+    shown = [x.expand(wrong.shape)[wrong][:4].tolist() for x in (ours, expected, *(operands or ()))]
+    return f"{int(wrong.sum())} of {wrong.numel()} differ: {shown[0]} for {shown[1]} at {shown[2:]}"
 
 
 def as_module(function, *layers):

@@ -1,8 +1,10 @@
 # cmake -S examples/cpp -B build -Dtensorsmith_DIR="$(tensorsmith config --cmake-dir)"
 # cmake --build build
 cmake_minimum_required(VERSION 3.16)
-project(classify CXX)
+project(examples CXX)
 
 find_package(tensorsmith REQUIRED)
-add_executable(classify classify.cpp)
-target_link_libraries(classify PRIVATE tensorsmith::tensorsmith)
+foreach(name classify generate)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE tensorsmith::tensorsmith)
+endforeach()

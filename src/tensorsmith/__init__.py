@@ -6,7 +6,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorsmith._version import __version__
-from tensorsmith.errors import Error
+from tensorsmith.common.errors import Error
+from tensorsmith.common.target import Target
 from tensorsmith.runtime.device import Device, cpu, cuda, metal, opencl
 from tensorsmith.runtime.executor import GraphExecutor
 from tensorsmith.runtime.function import Function
@@ -15,13 +16,12 @@ from tensorsmith.runtime.module import Module, load_module
 from tensorsmith.runtime.params import load_param_dict, save_param_dict
 from tensorsmith.runtime.registry import get_global_func, register_global_func
 from tensorsmith.runtime.tensor import Tensor, empty, from_dlpack, tensor
-from tensorsmith.target import Target
 
 if TYPE_CHECKING:
     from tensorsmith import ops, te
-    from tensorsmith.driver.build import build, lower
-    from tensorsmith.driver.compile import compile  # noqa: A004
-    from tensorsmith.graph.graph import Graph
+    from tensorsmith.compiler.driver.build_kernels import build, lower
+    from tensorsmith.compiler.driver.compile_model import compile  # noqa: A004
+    from tensorsmith.compiler.graph.graph import Graph
 
 __all__ = [
     "Device",
@@ -55,15 +55,15 @@ __all__ = [
 # The compiler is imported on first use, so that a program that only runs libraries starts quickly.
 _LAZY_MODULES = ("ops", "te")
 _LAZY_NAMES = {
-    "Graph": "graph.graph",
-    "build": "driver.build",
-    "compile": "driver.compile",
-    "lower": "driver.build",
+    "Graph": "compiler.graph.graph",
+    "build": "compiler.driver.build_kernels",
+    "compile": "compiler.driver.compile_model",
+    "lower": "compiler.driver.build_kernels",
 }
 
 
 def _bare_library(kind: str) -> Loadable:
-    from tensorsmith.driver.device_access import bare_library
+    from tensorsmith.compiler.driver.device_access import bare_library
 
     return bare_library(kind)
 

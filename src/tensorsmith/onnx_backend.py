@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 from onnx.backend.base import BackendRep, namedtupledict
 
-from tensorsmith.driver.compile import compile  # noqa: A004
-from tensorsmith.errors import ArgumentTypeError, UnknownNameError, UnsupportedError
+from tensorsmith.common.errors import ArgumentTypeError, UnknownNameError, UnsupportedError
+from tensorsmith.common.target import Target
+from tensorsmith.compiler.driver.compile_model import compile  # noqa: A004
 from tensorsmith.frontends.onnx.node import ConstantNeededError
 from tensorsmith.runtime.module import Module
-from tensorsmith.target import Target
 
 __all__ = ["prepare", "run_model", "run_node", "supports_device"]
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tensorsmith.ir.build import all_of, any_of, const, reinterpret
-from tensorsmith.lang.define import compute, placeholder, reduce_axis, var
-from tensorsmith.lang.extern import call_packed, extern
-from tensorsmith.lang.functions import (
+from tensorsmith.compiler.ir.build import all_of, any_of, const, reinterpret
+from tensorsmith.compiler.lang.define import compute, placeholder, reduce_axis, var
+from tensorsmith.compiler.lang.extern import call_packed, extern
+from tensorsmith.compiler.lang.functions import (
     atan2,
     extreme,
     if_then_else,
@@ -21,14 +21,14 @@ from tensorsmith.lang.functions import (
     truncmod,
     unary,
 )
-from tensorsmith.lang.loops import Loops
-from tensorsmith.lang.reducers import comm_reducer, max_over, min_over, sum_over
-from tensorsmith.lang.schedule import Schedule, create_schedule
-from tensorsmith.lang.stage import Stage
-from tensorsmith.lang.tensor import Tensor
-from tensorsmith.lang.tensorize import Intrinsic
-from tensorsmith.lang.threads import thread_axis
-from tensorsmith.schedules.auto import auto_schedule
+from tensorsmith.compiler.lang.loops import Loops
+from tensorsmith.compiler.lang.operations import Tensor
+from tensorsmith.compiler.lang.reducers import comm_reducer, max_over, min_over, sum_over
+from tensorsmith.compiler.lang.schedule import Schedule, create_schedule
+from tensorsmith.compiler.lang.stage import Stage
+from tensorsmith.compiler.lang.tensorize import Intrinsic
+from tensorsmith.compiler.lang.thread_axes import thread_axis
+from tensorsmith.compiler.schedules.auto import auto_schedule
 
 __all__ = [
     "Intrinsic",

@@ -26,6 +26,11 @@ static void tensors() {
   CHECK(managed->dl_tensor.dtype.code == kDLFloat && managed->dl_tensor.strides[0] == 2);
   CHECK(ts::Tensor::from_dlpack(managed).to_vector<float>() == Floats{1, 2});
   CHECK(ts::Tensor::from_dlpack(view.to_dlpack<DLManagedTensorVersioned>()).is_read_only());
+  auto* pinned = ts::Tensor::from_vector(Floats{3}, {1}).to_dlpack<DLManagedTensorVersioned>();
+  pinned->dl_tensor.device.device_type = kDLCUDAHost;
+  pinned->flags = DLPACK_FLAG_BITMASK_IS_COPIED;
+  ts::Tensor copy = ts::Tensor::from_dlpack(pinned);
+  CHECK(copy.is_read_only() && copy.view().device.type == TS_CPU);
   FAILS("ValueError", "Versioned", view.to_dlpack<DLManagedTensor>());
 }
 

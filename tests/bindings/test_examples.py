@@ -8,7 +8,7 @@ from bindings.programs import ROOT, cargo, run
 from support import normal, tool
 
 import tensorsmith as ts
-from tensorsmith.demo import resnet
+from tensorsmith.cli.demo import resnet
 
 
 def config(*options):

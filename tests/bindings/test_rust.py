@@ -1,7 +1,7 @@
 import pytest
 from bindings.programs import cargo
 
-from tensorsmith.target import this_machine
+from tensorsmith.common.target import this_machine
 
 
 def test_the_crate(samples, tmp_path):

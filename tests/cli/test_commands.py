@@ -1,5 +1,6 @@
 """The commands, run as a user runs them."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -9,9 +10,12 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import typer
 from support import assert_close, normal
 
 import tensorsmith as ts
+from tensorsmith.cli.compile_flags import CompileFlags
+from tensorsmith.cli.main import app
 
 MODEL = """
 <ir_version: 8, opset_import: ["": 17], metadata_props: ["licence": "CC0"]>
@@ -178,3 +182,20 @@ def test_unsupported_operators_are_listed_together(tmp_path):
     onnx.save(onnx.parser.parse_model(model), tmp_path / "odd.onnx")
     line = fails("compile", "odd.onnx", folder=tmp_path)
     assert "acme.Shout (at 'third'), acme.Twist (at 'first', 'second')" in line
+
+
+def test_every_command_that_compiles_takes_the_same_options():
+    commands = typer.main.get_command(app).commands
+    shared = {field.name for field in dataclasses.fields(CompileFlags)}
+    for name in ("compile", "check", "bench", "profile", "tune"):
+        assert shared <= {parameter.name for parameter in commands[name].params}
+
+
+def test_bench_takes_constants_but_not_for_a_library(tmp_path):
+    text = "g (float[2, 3] x, int64[1] a) => (float[] y) { y = Unsqueeze(x, a) }"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    onnx.save(model, tmp_path / "m.onnx")
+    ts.compile(model, constants={"a": [1]}).export_library(tmp_path / "m.so")
+    options = "--constant", "a=1", "--seconds", "0"
+    assert "median" in succeeds("bench", "m.onnx", *options, folder=tmp_path)
+    assert "--constant is for compiling" in fails("bench", "m.so", *options, folder=tmp_path)

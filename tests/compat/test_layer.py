@@ -10,7 +10,7 @@ import pytest
 
 import tensorsmith as ts
 from tensorsmith import compat
-from tensorsmith.compat.names import MODULES
+from tensorsmith.compat.tvm_names import MODULES
 
 
 def test_install_refuses_once_the_real_tvm_is_imported(monkeypatch):

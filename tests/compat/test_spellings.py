@@ -16,6 +16,7 @@ from tensorsmith import te
     [
         ("llvm", "llvm", ts.Target()),
         ("llvm -mcpu=core-avx2 -libs=cblas", None, ts.Target(cpu="x86-64-v3")),
+        ("llvm -mtriple=x86_64-macos -mcpu=generic", None, ts.Target("x86_64-macos", cpu="x86-64")),
         ("llvm -target=aarch64-linux-gnu -mattr=+neon", None, ts.Target("aarch64-linux-gnu")),
         ({"kind": "llvm", "mtriple": "arm64-apple-darwin"}, None, ts.Target("aarch64-macos")),
         (
@@ -119,17 +120,39 @@ def test_onnx_with_a_bound_input(tvm):
     assert executor.get_output(0).numpy().tolist() == [3, 6]
 
 
+def test_onnx_s_weights_can_be_changed_unless_they_are_frozen(tvm):
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y)'
+        "<float[1] w = {3}> { y = Mul(x, w) }"
+    )
+    from_onnx, x = tvm.relay.frontend.from_onnx, np.float32([1, 2])
+    frozen, _ = from_onnx(model, dtype={"x": "float32"})
+    thawed, params = from_onnx(model, freeze_params=False)
+    model.graph.node[0].op_type = "Add"
+    negated = {name: -weight.numpy() for name, weight in params.items()}
+    assert tvm.relay.build(thawed, "llvm", params=negated)(x).tolist() == [-3, -6]
+    assert tvm.relay.build(frozen, "llvm")(x).tolist() == [3, 6]
+    with pytest.raises(ts.Error, match="input 'x' is float32, and not float16"):
+        tvm.relay.build(from_onnx(model, dtype={"x": "float16"})[0], "llvm")
+
+
+def test_a_pass_of_the_script_s_is_not_dropped(tvm):
+    with pytest.raises(ts.Error, match="passes of your own"):
+        tvm.transform.PassContext(config={"tir.add_lower_pass": [(1, lambda function: function)]})
+
+
 def test_relax(tvm):
     relax, builder = tvm.relax, tvm.relax.BlockBuilder()
     x, w = (relax.Var(name, tvm.script.relax.Tensor((2, 2), "float32")) for name in "xw")
     with builder.function("main", [x, w]):
-        y = builder.emit(relax.op.add(relax.op.matmul(x, w), relax.const(1.0)))
-        builder.emit_func_output([relax.op.nn.relu(y), relax.op.reshape(y, [4])])
+        y = builder.emit(relax.op.add(relax.op.matmul(x, w), relax.const([1.0, 1.0])))
+        builder.emit_func_output([relax.op.nn.relu(y), relax.op.reshape(y, [0, -1, 1])])
     a, b, module = normal(2, 2), normal(2, 2, seed=1), builder.get()
-    bound = relax.transform.BindParams("main", {w: b})(module)
+    bound = relax.transform.BindParams("main", {w: (given := b.copy())})(module)
+    given[:] = 0  # TVM copies a parameter when it is bound.
     first, second = relax.VirtualMachine(tvm.compile(bound), tvm.cpu())["main"](tvm.nd.array(a))
     assert_close(first.numpy(), np.maximum(a @ b + 1, 0))
-    assert_close(second.numpy(), (a @ b + 1).ravel())
+    assert_close(second.numpy(), (a @ b + 1)[..., None])
     with pytest.raises(ts.Error, match=r"cannot bind float32\[3\] to 'w'"):
         relax.build(module, params={"w": normal(3)})
     with pytest.raises(KeyError, match="no parameter 'v' to bind"):
@@ -151,6 +174,18 @@ def test_what_cannot_be_saved_or_linked(tvm, tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.o"):
         tvm.contrib.cc.create_shared(tmp_path / "a.so", tmp_path / "absent.o")
     assert not any(tmp_path.iterdir())
+    built.save(tmp_path / "a.o")
+    with pytest.raises(ts.Error, match="would replace"):
+        tvm.contrib.cc.create_shared(tmp_path / "a.o", [tmp_path / "a.o"])
+
+
+def test_a_library_that_is_linked_from_an_object_has_its_checksums(tvm, tmp_path):
+    tvm.build(row_sums(tvm).mod).save(tmp_path / "a.o")
+    tvm.contrib.cc.create_shared(path := tmp_path / "a.so", tmp_path / "a.o")
+    assert tvm.runtime.load_module(path)(np.ones((30, 5), "float32")).tolist() == [5] * 30
+    (tmp_path / "broken.so").write_bytes(path.read_bytes()[:-4096] + bytes(4096))
+    with pytest.raises(ts.Error, match="damaged"):
+        tvm.runtime.load_module(tmp_path / "broken.so")
 
 
 def test_folders(tvm, tmp_path, monkeypatch):
@@ -163,15 +198,20 @@ def test_folders(tvm, tmp_path, monkeypatch):
         tvm.contrib.msc.core.utils.msc_dir(".").destory()
 
 
-def test_the_manager_reports_a_failure_and_does_not_raise_it(tvm):
+def test_the_manager_reports_a_failure_and_does_not_raise_it(tvm, tmp_path):
     relax, builder = tvm.relax, tvm.relax.BlockBuilder()
     x = relax.Var("x", relax.TensorStructInfo((2,), "float32"))
     with builder.function("main", [x]):
         builder.emit_func_output(relax.op.nn.relu(x))
     config = {"model_type": "tvm", "verbose": "critical", "use_cache": False}
     manager = tvm.contrib.msc.pipeline.MSCManager
-    working = manager(builder.get(), config | {"compile": {"run_type": "tvm"}})
-    assert working.run_pipe()["success"]
+    working = manager(
+        builder.get(), config | {"compile": {"run_type": "tvm"}, "workspace": tmp_path}
+    )
+    (tmp_path / "notes.txt").write_text("the user's")
+    assert working.run_pipe()["success"] and (tmp_path / "model.so").exists()
+    working.destory()
+    assert os.listdir(tmp_path) == ["notes.txt"]
     assert working.get_runtime().model_info["nodes"] == {"total": 2, "input": 1, "nn.relu": 1}
     failing = manager(builder.get(), config | {"dataset": {"prepare": {"loader": lambda: 1 / 0}}})
     report = failing.run_pipe()

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))}
 
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
 # A block without a language may also be a diagram or some output.
@@ -28,8 +28,10 @@ def blocks(page):
 def samples(page):
     found = []
     for block in blocks(page):
-        if block.language in ("", "sh"):
+        if block.language in ("", "sh", "console"):
             lines = block.code.replace("\\\n", "").splitlines()
+            if block.language == "console":
+                lines = [line[2:] for line in lines if line.startswith("$ ")]
             found += [Sample("sh", line, block.line) for line in lines if _COMMAND.match(line)]
         else:
             found.append(block)

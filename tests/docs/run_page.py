@@ -33,6 +33,8 @@ def run_command(line):
         typer.main.get_command(app).commands["rpc"].commands[words[1]].make_context(
             "rpc", words[2:]
         )
+    elif program == "tensorsmith" and words[0] in ("chat", "serve"):  # as in tests/text
+        typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
     elif program == "tensorsmith":
         assert not app(words, standalone_mode=False)
     elif program == "python" and words[0].startswith(("benchmarks/", "tests/")):

@@ -12,6 +12,7 @@ from docs.pages import ROOT
 from onnx import numpy_helper
 from PIL import Image
 from support import normal
+from text.tiny import make_library, make_whisper, write_audio
 
 import tensorsmith as ts
 from tensorsmith import te
@@ -93,13 +94,10 @@ def _each(names, make):
 # A file is made when a sample names it and it is not there.
 FILES = {
     **_each("model.onnx resnet18.onnx detector.onnx reader.onnx", partial(onnx.save, classifier())),
-    **_each(
-        "model.so resnet.so resnet18.so", lambda path: ts.compile(classifier()).export_library(path)
-    ),
+    **_each("model.so resnet18.so", lambda path: ts.compile(classifier()).export_library(path)),
     **_each("cat.npy image.npy", lambda path: np.save(path, IMAGE)),
     "add.so": lambda path: kernel("add", lambda a, b: a + b, 2).export_library(path),
     "bert.onnx": partial(onnx.save, embedding()),
-    "bert.so": lambda path: ts.compile(embedding()).export_library(path),
     "cat.jpg": lambda path: Image.new("RGB", (320, 240), "orange").save(path),
     "main.c": _text("int main(void) { return 0; }"),
     "model.pt2": _save_program,
@@ -108,6 +106,9 @@ FILES = {
     "samples.npy": lambda path: np.save(path, normal(2, 3, 224, 224)),
     "script.py": _text("import tvm\ntvm.create_schedule"),
     "sentence.npz": lambda path: np.savez(path, input_ids=IDS),
+    "smol.so": make_library,
+    "speech.wav": lambda path: write_audio(path, normal(16000) / 8),
+    "whisper.so": make_whisper,
 }
 
 # For each page, the variables that a sample needs if it holds the given text.
@@ -136,9 +137,7 @@ VARIABLES = {
 }
 
 
-_CPP = """#include <cstdio>
-#include <tensorsmith.hpp>
-static float pixels[3 * 224 * 224];
+_CPP = """#include <tensorsmith.hpp>
 int main() {
 SAMPLE
 }"""
@@ -175,5 +174,6 @@ PROGRAMS = {
         _RUST,
         f"{_RUSTC} {_CRATE} && {_RUSTC} app.rs --extern tensorsmith -L . && ./app",
     ),
+    ("getting-started", "cpp"): ("app.cpp", "SAMPLE", "true"),
     ("plugins", "cpp"): ("externs/clip.h", "SAMPLE", "true"),
 }

@@ -4,6 +4,10 @@ PoCL and Oclgrind are real OpenCL implementations. CUDA and Metal are emulated: 
 against a stand-in for the driver, which runs the kernels' source on fibres in one order or the
 other. Only the back ends that are marked `gpu` use hardware.
 
+The stand-ins switch fibres at barriers, and put off all work until something waits for it. They
+fail on a wrong context, an access past a buffer's end, a misaligned vector, or a barrier that only
+some threads reach.
+
 A module keeps the driver that it first ran with, so share modules by `Backend.driver`.
 """
 
@@ -24,8 +28,8 @@ import pytest
 from support import tool
 
 import tensorsmith as ts
-from tensorsmith.codegen.cache import cache_folder, content_key
-from tensorsmith.codegen.toolchain import RUNTIME, zig
+from tensorsmith.compiler.codegen.cache import cache_folder, content_key
+from tensorsmith.compiler.codegen.toolchain import RUNTIME, zig
 from tensorsmith.runtime import gpu
 
 HERE = Path(__file__).parent

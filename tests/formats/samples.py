@@ -4,6 +4,8 @@ open them as they are. A later version of a format gets a folder of its own.
 The compiler of commit 96a3ac0 wrote them, for any x86-64 Linux. add.so adds two vectors, layer.*
 is `layer("rows")` with its weights apart, and graph.* is `layer(2)` as three files. The log has
 measured trials of `product`, and made-up gains for it and for `convolution`.
+
+checksums/ has `layer("rows")` again, as version 1 is written with its checksums.
 """
 
 import numpy as np

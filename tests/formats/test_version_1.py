@@ -10,8 +10,10 @@ from formats.samples import WEIGHT, convolution, layer, product
 from support import assert_close, normal, tool
 
 import tensorsmith as ts
-from tensorsmith.driver.tuning_log import Gain, Origin, read_log
-from tensorsmith.target import processor_model, this_machine
+from tensorsmith.common.target import processor_model, this_machine
+from tensorsmith.compiler.driver.tuning_log import Gain, Origin, read_log
+from tensorsmith.runtime.checksums import verify
+from tensorsmith.runtime.params import has_checksum
 from tensorsmith.tuning import tune_kernel
 
 FILES = Path(__file__).with_name("version1")
@@ -42,12 +44,29 @@ def test_a_kernel_through_todays_header(library, tmp_path):
     assert run(tmp_path / "plain", FILES / "add.so").endswith(" 6 8\n")
 
 
+@pytest.mark.parametrize(("folder", "covered"), [(".", "nothing"), ("../checksums", "file")])
+def test_checksums_are_optional(folder, covered):
+    with (FILES / folder / "layer.so").open("rb") as file:
+        assert verify(file, "layer.so") == covered
+    data = (FILES / folder / "layer.params").read_bytes()
+    assert has_checksum(data) == (covered == "file")
+    assert "weights" in ts.load_param_dict(data)
+
+
 @pytest.mark.hardware
-def test_a_model_and_its_weights(library):
-    module, x = library("layer.so"), normal(5, 4)
+def test_a_zeroed_tail_is_refused_without_a_checksum(library, tmp_path):
+    (tmp_path / "add.so").write_bytes((FILES / "add.so").read_bytes()[:-9000] + bytes(9000))
+    with pytest.raises(ts.Error, match="ends in zeros"):
+        library(tmp_path / "add.so")
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("folder", [".", "../checksums"])
+def test_a_model_and_its_weights(library, folder):
+    module, x = library(f"{folder}/layer.so"), normal(5, 4)
     with pytest.raises(ts.Error, match="has layout"):
         module.load_params(FILES / "graph.params")
-    module.load_params(FILES / "layer.params")
+    module.load_params(FILES / folder / "layer.params")
     assert_close(module.run({"x": x})["y"], np.maximum(x @ WEIGHT, 0))
     assert module.time_evaluator("main", number=1)(x).mean > 0
 

@@ -1,10 +1,11 @@
 import numpy as np
+import onnx.parser
 import pytest
 from support import normal
 
 import tensorsmith as ts
 from tensorsmith import te
-from tensorsmith.graph.regions import Region
+from tensorsmith.compiler.graph.control_flow import Region
 from tensorsmith.runtime.abi import DTYPES
 
 
@@ -109,3 +110,24 @@ def negate(x, y):
     if not len(x.numpy()):
         raise ValueError("nothing to negate")
     y.copyfrom(-x.numpy())
+
+
+@pytest.fixture
+def host_calls():
+    """Gains an item whenever `hosted` runs, which then gives the count so far."""
+    calls = []
+
+    def count(x, y):
+        calls.append(x.numpy())
+        np.asarray(y)[...] = len(calls)
+
+    ts.register_global_func("integrations.host", count, override=True)
+    yield calls
+    ts.register_global_func("integrations.host", negate, override=True)
+
+
+@pytest.fixture(scope="session")
+def noise():
+    text = """<ir_version: 9, opset_import: ["": 19]>
+    noise (float[3] x) => (float[3] y) { y = RandomUniformLike(x) }"""
+    return ts.compile(onnx.parser.parse_model(text))

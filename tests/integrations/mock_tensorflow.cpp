@@ -105,6 +105,7 @@ TF_OpDefinitionBuilder* TF_NewOpDefinitionBuilder(const char*) { return nullptr;
 void TF_OpDefinitionBuilderAddAttr(TF_OpDefinitionBuilder*, const char*) {}
 void TF_OpDefinitionBuilderAddInput(TF_OpDefinitionBuilder*, const char*) {}
 void TF_OpDefinitionBuilderAddOutput(TF_OpDefinitionBuilder*, const char*) {}
+void TF_OpDefinitionBuilderSetIsStateful(TF_OpDefinitionBuilder*, bool) {}
 void TF_OpDefinitionBuilderSetShapeInferenceFunction(TF_OpDefinitionBuilder*,
                                                      void (*)(TF_ShapeInferenceContext*,
                                                               TF_Status*)) {}

@@ -68,6 +68,21 @@ def test_the_graph_has_one_native_node(module):
     assert kinds == {"Placeholder", "TensorsmithCall", "Identity"}
 
 
+def test_calls_of_the_host_are_not_merged_folded_or_dropped(module, host_calls):
+    @tf.function(autograph=False)
+    def run():
+        module["hosted"](x := tf.constant(A))
+        return module["hosted"](x), module["hosted"](x)
+
+    assert [y.numpy()[0] for y in (*run(), *run())] == [2, 3, 5, 6]
+
+
+def test_random_numbers_are_not_merged_or_folded(noise):
+    main = tf_op.Module(noise)["main"]
+    run = tf.function(lambda: (main(x := tf.constant(A)), main(x)), autograph=False)
+    assert len({y.numpy().tobytes() for y in (*run(), *run())}) == 4
+
+
 def test_tensors_are_not_copied(module):
     seen, before = [], ts.get_global_func("integrations.host")
     ts.register_global_func(

@@ -1,6 +1,8 @@
 import copy
+import ctypes
 import logging
 import tomllib
+import warnings
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -8,11 +10,10 @@ import numpy as np
 import pytest
 from support import assert_close
 
-import tensorsmith as ts
-
 torch = pytest.importorskip("torch")
 integration = pytest.importorskip("tensorsmith.integrations.torch")
-nn, F = torch.nn, torch.nn.functional
+nn, F, forward_ad = torch.nn, torch.nn.functional, torch.autograd.forward_ad
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error::tensorsmith.integrations.torch.FallbackWarning")
 
@@ -114,19 +115,49 @@ def test_changed_weights_are_noticed(builds, change):
     assert len(builds()) == 3  # The third takes the restless weights as inputs.
 
 
-@pytest.mark.slow
-def test_only_memory_that_others_can_write_is_compared():
-    from tensorsmith.integrations.torch.weights import stamp
+def pointer_to(weight):
+    return np.ctypeslib.as_array((ctypes.c_float * weight.numel()).from_address(weight.data_ptr()))
 
-    layer, weight = nn.Linear(3, 2), torch.ones(3)
-    _library = ts.compile(layer, example_inputs=(weight,))
-    assert stamp(layer.weight) == stamp(layer.weight)
-    array = weight.detach().numpy()
-    assert stamp(weight) != stamp(weight)
-    del array
-    assert stamp(weight) == stamp(weight)
-    for foreign in (torch.from_numpy(np.ones(3)), torch.ones(3).share_memory_()):
-        assert stamp(foreign) != stamp(foreign)
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        pointer_to,
+        pytest.param(lambda w: np.from_dlpack(w.detach()).ravel(), marks=pytest.mark.slow),
+    ],
+)
+def test_writes_through_memory_that_was_lent_before(builds, export):
+    layer, x = nn.Linear(48, 40), torch.randn(4, 48)
+    memory, run = export(layer.weight), compiled(layer)
+    for change in (0, 0, 1):
+        memory[777] += change
+        with torch.no_grad():
+            found = run(x)
+        assert_close(found, x.numpy() @ memory.reshape(40, 48).T + layer.bias.tolist(), 1e-4)
+    assert len(builds()) == 2
+
+
+def test_no_change_to_a_weight_keeps_its_fingerprint():
+    from tensorsmith.integrations.torch.fingerprints import Fingerprints
+
+    whole, read = torch.randn(33, 131), Fingerprints(threads=2)
+    weights = [whole[1:, 1::2].T, torch.empty(0, 3)]
+    seen = [read(weights)[0]]
+    assert read(weights)[0] == seen[0]
+    for at in range(0, weights[0].numel(), 7):
+        weights[0].view(torch.int32)[divmod(at, 32)] ^= 1 << at % 31
+        seen.append(read(weights)[0])
+    for change in (torch.neg, lambda w: w.flip(0), lambda w: w.flip(1), torch.zeros_like):
+        weights[0].copy_(change(weights[0]))
+        seen.append(read(weights)[0])
+    assert len(set(seen)) == len(seen)
+
+
+@pytest.mark.slow
+def test_weights_that_a_call_reads_once_are_not_packed(builds):
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 2, bias=False))
+    assert_like_eager(compiled(model), model, torch.tensor([4]))
+    assert builds()[0].endswith("with 0 weights")
 
 
 @pytest.mark.slow
@@ -252,6 +283,83 @@ def test_training_stays_in_torch(builds):
     assert not builds()
 
 
+def in_a_residual(run, h):
+    h += run(h)
+    return h
+
+
+def with_noise(x):
+    return checkpoint(lambda x: F.dropout(x.sin()), x, use_reentrant=False)
+
+
+def with_a_hook(x):
+    y = x.sin()
+    y.register_hook(lambda slope: 2 * slope)
+    return y.cos()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "use"),
+    [
+        (lambda h: h.relu().square(), in_a_residual),
+        (lambda x: (x.sin(), (x * 0).sqrt()), lambda run, x: run(x)[0]),
+        (with_noise, lambda run, x: run(x)),
+        (with_a_hook, lambda run, x: run(x)),
+        (F.dropout, lambda run, x: checkpoint(run, x, use_reentrant=False)),
+    ],
+)
+def test_backward_passes_that_work_in_eager_mode(model, use):
+    def result(run):
+        torch.manual_seed(0)
+        x = torch.randn(4, 8, requires_grad=True)
+        y = use(run, x * 2)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    warnings.simplefilter("ignore", integration.FallbackWarning)
+    torch.testing.assert_close(result(compiled(model)), result(model))
+
+
+def dual(run, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(run(forward_ad.make_dual(x, x.cos()))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("records_gradients", [False, True])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        dual,
+        lambda run, x: torch.func.jvp(run, (x,), (x.cos(),)),
+        lambda run, x: torch.func.hessian(lambda x: run(x).sum())(x),
+        lambda run, x: torch.vmap(run)(x),
+    ],
+)
+def test_transforms_see_through_it(transform, records_gradients):
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    run = compiled(model := lambda x: layer(x).sin())
+    with torch.set_grad_enabled(records_gradients):
+        run(x)
+        warnings.simplefilter("ignore", integration.FallbackWarning)
+        torch.testing.assert_close(transform(run, x), transform(model, x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "reduce-overhead"},
+        {"mode": "max-autotune"},
+        {"options": {"triton.cudagraphs": True, "threads": 1}},
+    ],
+)
+def test_inductors_modes_and_options_are_accepted(builds, options):
+    layer = nn.Linear(3, 2)
+    assert_like_eager(compiled(layer, **options), layer, torch.randn(4, 3))
+    assert len(builds()) == 1
+
+
 @pytest.mark.slow
 def test_options(builds):
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
@@ -264,6 +372,8 @@ def test_options(builds):
     ]:
         with pytest.raises(RuntimeError, match=message):
             compiled(layer, options=options)(x)
+    with pytest.raises(RuntimeError, match="Unrecognized mode=quick"):
+        compiled(layer, mode="quick")(x)
 
 
 @pytest.mark.slow

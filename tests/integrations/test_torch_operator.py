@@ -13,6 +13,7 @@ from tensorsmith.runtime.abi import DTYPES
 torch = pytest.importorskip("torch")
 integration = pytest.importorskip("tensorsmith.integrations.torch")
 operator = integration.operator
+backend = pytest.importorskip("tensorsmith.integrations.torch.backend").backend
 
 A, B = torch.tensor([1.0, 2, 3]), torch.tensor([10.0, 20, 30])
 
@@ -76,6 +77,18 @@ def test_backward(kernels, scale):
         operator(kernels["scale"], backward=kernels["add"])
 
 
+def test_no_tangent_is_taken_for_zero(scale):
+    with pytest.raises(RuntimeError, match="scale has no forward-mode derivative"):
+        torch.func.jvp(lambda a: scale(a, 2.0, B), (A,), (A,))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jacfwd(lambda a: torch.vmap(lambda a: scale(a, 2.0, B))(a))(A[None])
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(
+            lambda a: torch.func.jvp(lambda b: scale(a, 2.0, B) * b, (B,), (B,)), (A,), (A,)
+        )
+    assert_close(torch.func.jvp(lambda a: a * scale(A, 2.0, B), (A,), (B,))[1], 2 * A * B * B)
+
+
 @pytest.mark.slow
 def test_opcheck(kernels, dense, scale):
     ramp = operator(kernels["ramp"], output_shape=lambda a: (a.shape[0], 2))
@@ -110,6 +123,26 @@ def test_compile_once_for_all_sizes(kernels, scale):
 def test_inductor_calls_it(kernels):
     addone = integration.Module(kernels["addone"])
     assert_close(torch.compile(lambda a: addone(a * 2) * 3, fullgraph=True)(A), (A * 2 + 1) * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::tensorsmith.integrations.torch.FallbackWarning")
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor", backend])
+def test_effects_are_not_merged_folded_or_dropped(kernels, noise, host_calls, backend):
+    hosted, draw, weight = operator(kernels["hosted"]), operator(noise), A.clone().requires_grad_()
+
+    @torch.compile(backend=backend, fullgraph=True)
+    def run(x):
+        hosted(x)
+        return hosted(x) * weight, hosted(x), draw(torch.ones(3)), draw(x), draw(x)
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        first = run(A)
+    second = run(A)
+    second[0].sum().backward()
+    assert [y[0].item() for y in (*first[:2], *second[:2], weight.grad)] == [2, 3, 5, 6, 5]
+    assert len({y[0].item() for y in (*first[2:], *second[2:])}) == 6
 
 
 LOADER = """

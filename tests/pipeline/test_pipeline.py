@@ -12,9 +12,11 @@ from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith import te
+from tensorsmith.frontends.onnx import converters  # noqa: F401
+from tensorsmith.frontends.onnx.node import CONVERTERS
+from tensorsmith.measure.graph_layers import Probe, first_wrong_layer
 from tensorsmith.pipeline import Pipeline
-from tensorsmith.pipeline.checks import Tolerance
-from tensorsmith.pipeline.layers import Probe, first_difference
+from tensorsmith.pipeline.criteria import Tolerance
 from tensorsmith.plugins import build_plugins
 
 PROFILE = {"check": {"atol": 1e-4, "rtol": 1e-4}, "benchmark": {"repeat": 2}}
@@ -96,18 +98,16 @@ def test_a_failed_check_fails_the_run_and_names_the_layer(tmp_path):
     assert "compile" not in report["info"] and not (tmp_path / "model.so").exists()
 
 
-def test_the_layer_is_named_in_onnx_too_and_err_rate_can_forgive_it():
-    # Winograd's algorithm spreads a NaN over its tile.
+def test_the_layer_is_named_in_onnx_too_and_err_rate_can_forgive_it(monkeypatch):
+    monkeypatch.setitem(CONVERTERS, "Relu", lambda node: ts.ops.sqrt(node.input(0)))
     model = onnx_model(
-        """m (float[1, 32, 16, 16] x) => (float[1, 32, 16, 16] y) {
+        """m (float[8] x) => (float[8] y) {
             negated = Neg(x)
-            features = Conv <pads = [1, 1, 1, 1]> (negated, w)
+            features = Relu(negated)
             y = Abs(features)
-        }""",
-        w=normal(32, 32, 3, 3) / 16,
+        }"""
     )
-    x = normal(1, 32, 16, 16)
-    x[0, 0, 0, 0] = np.nan
+    x = normal(8)
     config = {"dataset": {"prepare": {"loader": x}}}
     with pytest.raises(ValueError, match="the first layer that differs is 'features'"):
         Pipeline(model, config).run()
@@ -131,7 +131,7 @@ def test_a_fault_that_only_fusion_shows_is_found(monkeypatch):
 
     expected = Probe(graph).layers(batch)
     monkeypatch.setattr(Probe, "layers", broken_when_fused)
-    assert first_difference(graph, batch, expected, Tolerance()).layer == "c"
+    assert first_wrong_layer(graph, batch, expected, Tolerance().compare).name == "c"
 
 
 def test_real_data_in_every_form(tmp_path):
@@ -155,6 +155,42 @@ def test_a_library_for_another_machine_is_built_and_said_not_to_have_run():
     config["compile"]["profile"] = PROFILE
     with pytest.raises(OSError, match="compiled for aarch64"):
         Pipeline(model, config).run()
+
+
+@pytest.mark.parametrize("name", ["report.json", "model.so", "inputs/0000.npz", "outputs/0004.npz"])
+def test_a_file_of_the_users_in_the_workspace_is_kept(name, tmp_path):
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    path.write_text("mine")
+    for _ in range(2):
+        with pytest.raises(ts.Error, match="a file that tensorsmith did not write"):
+            Pipeline(onnx_model(MODEL % "Relu", w=WEIGHT), {"workspace": tmp_path}).run()
+    assert path.read_text() == "mine"
+
+
+def test_a_workspace_is_used_again_but_not_over_the_data(tmp_path):
+    model, config = onnx_model(MODEL % "Relu", w=WEIGHT), {"workspace": tmp_path}
+    assert all(Pipeline(model, config).run()["success"] for _ in range(2))
+    config["dataset"] = {"prepare": {"loader": tmp_path / "inputs"}}
+    with pytest.raises(ts.Error, match="would replace the model or another input"):
+        Pipeline(model, config).run()
+
+
+def test_the_default_check_sees_small_outputs():
+    expected = normal(64) * np.float32(1e-5)
+    assert Tolerance().compare("y", expected * np.float32(1.0001), expected).agrees
+    assert not Tolerance().compare("y", -expected, expected).agrees
+    assert Tolerance(atol=1e-3).compare("y", -expected, expected).agrees
+
+
+def test_a_fault_of_onnx_runtime_is_not_held_against_us(tmp_path):
+    model = onnx_model(
+        "m (float[2, 2] x) => (float[2] y) { y = ReduceMax<keepdims = 0>(x, a) }", a=np.int64([1])
+    )
+    x = np.float32([[np.nan, 1], [2, np.nan]])
+    config = {"workspace": tmp_path, "dataset": {"prepare": {"loader": x}}}
+    entry = Pipeline(model, config).run()["info"]["prepare"]
+    assert entry["runtime"] == "onnx.reference" and "drops NaN" in entry["note"]
+    assert np.isnan(np.load(tmp_path / "outputs/0000.npz")["y"]).all()
 
 
 def two_layers():
@@ -213,6 +249,11 @@ def test_the_result_can_be_an_operator_of_tensorflows():
         ({"compile": {"profile": {"benchmark": {"repeat": 0}}}}, "['repeat'] cannot be 0"),
         ({"compile": {"run_config": {"target": "tpu"}}}, "['run_config']['target']: cannot"),
         ({"compile": {"run_type": "tensorrt"}}, "--target cuda"),
+        ({"optimize": {"quantize": "int8"}}, "config['optimize'] needs typical inputs"),
+        (
+            {"optimize": {"quantize": "int8"}, "dataset": {"prepare": {"loader": "from_random"}}},
+            "give them as config['dataset']['calibrate']['loader']",
+        ),
         ({"optimize": {}}, "config['optimize'] lacks the key 'quantize'"),
         ({"optimize": {"quantize": "int4"}}, "config['optimize']['quantize'] cannot be 'int4'"),
     ],

@@ -10,6 +10,7 @@ import pytest
 import torch
 from plugin_cases import onnx_model, shrink, shrunk
 from support import assert_close, normal
+from torch_cases import as_module
 
 import tensorsmith as ts
 from tensorsmith import te
@@ -77,6 +78,29 @@ def test_it_supplies_a_missing_torch_operator_with_that_ones_defaults():
     assert_close(ts.compile(program, plugins={"acme.shrink": shrink})(x), Custom()(x))
     with pytest.raises(ValueError, match=r"gives float32\[2\], float32\[2\], but PyTorch has"):
         ts.compile(program, plugins={"shrink": lambda x, by: ends(x)})
+
+
+@torch.library.custom_op("acme::affine", mutates_args=())
+def torch_affine(
+    x: torch.Tensor, gain: torch.Tensor | None, bias: torch.Tensor | None
+) -> torch.Tensor:
+    return x * (1 if gain is None else gain) + (0 if bias is None else bias)
+
+
+torch_affine.register_fake(lambda x, gain, bias: torch.empty_like(x))
+
+
+def test_no_tensor_takes_the_place_of_one_that_is_none():
+    def affine(x, gain):
+        return te.compute(x.shape, lambda i: x[i] * gain[i])
+
+    def compiled(function):
+        return ts.compile(as_module(function), example_inputs=x, plugins={"affine": affine})
+
+    x = torch.tensor([1.0, 3])
+    assert_close(compiled(lambda x: torch_affine(x, x, None))(x), [1, 9])
+    with pytest.raises(TypeError, match="none may be left out"):
+        compiled(lambda x: torch_affine(x, None, x))
 
 
 def test_a_torch_model_with_the_managers_module_runs_and_compiles(managers):

@@ -8,6 +8,9 @@ from plugin_cases import EXTERNS, cxx_spec, extern, shrink
 
 import tensorsmith as ts
 from tensorsmith.plugins import build_plugins, load_plugins
+from tensorsmith.plugins.install import install
+from tensorsmith.plugins.package import Package
+from tensorsmith.plugins.sources import Sources
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,21 @@ def test_installing_replaces_no_file_of_the_users(tmp_path):
     with pytest.raises(OSError, match="would replace"):
         build_plugins({"Shrink": shrink}, install_dir=tmp_path)
     assert (tmp_path / "plugins.json").read_text() == "mine"
+
+
+def test_installing_again_replaces_only_what_was_installed(tmp_path):
+    def install_with(**files):
+        package = Package([], Sources(tmp_path, ".", files))
+        install(tmp_path, {"Shrink": shrink}, package)
+
+    install_with(kernel=b"first")
+    install_with(kernel=b"second")
+    assert (tmp_path / "src/kernel").read_bytes() == b"second"
+    for name in ("kernel", "added"):
+        (tmp_path / "src" / name).write_bytes(b"mine")
+        with pytest.raises(OSError, match="would replace"):
+            install_with(**{name: b"third"})
+        assert (tmp_path / "src" / name).read_bytes() == b"mine"
 
 
 @pytest.mark.parametrize(

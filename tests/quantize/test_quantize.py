@@ -6,14 +6,14 @@ import re
 import numpy as np
 import pytest
 from cli.test_commands import fails, succeeds
-from codegen.foreign import run_elsewhere
+from compiler.codegen.foreign import run_elsewhere
 from onnx import numpy_helper, save
 from onnx_text import parse
 from support import normal, stand_in
 
 import tensorsmith as ts
 from tensorsmith import ops
-from tensorsmith.quantize import api, quantize
+from tensorsmith.quantize import quantize, quantizer
 
 slow = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def error(found, wanted):
 @pytest.fixture
 def int8_is_faster(monkeypatch):
     """The choice of layers then does not depend on how busy the machine is."""
-    monkeypatch.setattr(api, "_time", lambda *_: {"float32": 2.0, "int8": 1.0})
+    monkeypatch.setattr(quantizer, "_time", lambda *_: {"float32": 2.0, "int8": 1.0})
 
 
 def residual_network():
@@ -56,10 +56,12 @@ def perceptron(*weights, rows=16):
 def test_a_fully_quantised_network_is_small_and_close_and_says_so():
     images, original = normal(24, 3, 8, 8), ts.compile(residual_network())
     result = quantize(residual_network(), images, mixed=False)
-    found, wanted = ([m(image[None]) for image in images] for m in (result.module, original))
+    found, wanted = (
+        np.array([m(image[None]) for image in images]) for m in (result.module, original)
+    )
     report = json.loads(json.dumps(result.report.as_dict()))
-    assert report["error"] == pytest.approx(error(np.array(found), np.array(wanted)), rel=1e-3)
-    assert 0 < report["error"] < 0.03
+    assert report["error"] == pytest.approx(error(found[3::5], wanted[3::5]), rel=1e-3)
+    assert 0 < error(found, wanted) < 0.03
     assert report["weight_bytes"]["int8"] < report["weight_bytes"]["float32"] / 3
     assert min(report["seconds"].values()) > 0
     assert [(layer["name"], layer["dtype"]) for layer in report["layers"]] == [
@@ -71,7 +73,43 @@ def test_a_fully_quantised_network_is_small_and_close_and_says_so():
     graph = result.module.get_source("graph")
     assert len(re.findall(r"= quantize\(", graph)) == 1
     assert re.search(r"uint8\S+.* = max_pool\(", graph)
-    assert len(re.findall(r"= integer_(conv|matmul)\(", graph)) == 3
+    assert len(re.findall(r"int32\[.*\] = packed_(conv|matmul)\(", graph)) == 3
+
+
+@pytest.mark.parametrize("rows", [1, 10, "n"])
+def test_the_error_is_that_of_samples_that_did_not_set_the_ranges(rows):
+    # Ranges that included the last sample would hide that such inputs are clipped.
+    data = normal(10, 32) * np.float32([[1]] * 9 + [[20]])
+    result = quantize(perceptron(weight(32, 32), rows=rows), data, mixed=False)
+    assert result.report.error > 0.5
+
+
+@slow
+def test_noise_in_the_model_is_not_taken_for_error():
+    model = parse("""m (float[8, 8] x) => (y) {
+        noise = RandomUniformLike(x)  z = Add(x, noise)  y = MatMul(z, w)
+    }""")
+    model.graph.initializer.append(numpy_helper.from_array(weight(8, 8), "w"))
+    result, x = quantize(model, normal(20, 8, 8), mixed=False), normal(8, 8)
+    assert result.report.error < 0.05
+    assert (result.module(x) != result.module(x)).any()
+
+
+def test_one_sample_gives_no_figure():
+    report = quantize(perceptron(weight(32, 32), rows=1), normal(1, 32), mixed=False).report
+    assert (report.error, report.outputs) == (None, {"y": None})
+    assert "error    not measured" in str(report)
+
+
+@slow
+def test_the_result_is_not_written_over_the_model(tmp_path):
+    model = parse("m (float[2, 8] x) => (y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(weight(8, 8), "w"))
+    save(model, path := tmp_path / "m.onnx")
+    result = quantize(path, normal(2, 8), mixed=False)
+    for module in (result.module, ts.compile(result.graph)):
+        with pytest.raises(ts.Error, match="would replace the model"):
+            module.export_library(path)
 
 
 @slow
@@ -93,12 +131,12 @@ def test_layers_stay_float32_for_speed_or_on_request(int8_is_faster):
     graph = perceptron(weight(64, 64), weight(64, 64, seed=1), weight(64, 2))
     result = quantize(graph, normal(2, 16, 64), keep=["fc0"])
     assert [layer.reason for layer in result.report.layers] == ["requested", None, "speed"]
-    assert result.module.get_source("graph").count("= integer_matmul(") == 1
+    assert len(re.findall(r"int32\[.*\] = packed_matmul\(", result.module.get_source("graph"))) == 1
 
 
 @slow
 def test_a_mixed_model_that_measures_slower_is_given_up(monkeypatch):
-    monkeypatch.setattr(api, "_time", lambda *_: {"float32": 1.0, "int8": 1.1})
+    monkeypatch.setattr(quantizer, "_time", lambda *_: {"float32": 1.0, "int8": 1.1})
     graph, x = perceptron(weight(64, 64)), normal(16, 64)
     result = quantize(graph, x)
     assert [layer.reason for layer in result.report.layers] == ["speed"]
@@ -158,6 +196,7 @@ def test_activations_and_channels_that_are_all_zero():
         ([normal(16, 8), normal(16, 9)], {}, r"batch 1: 'x' has the shape \S16, 9\S, expected"),
         (np.zeros((16, 8), np.uint8), {}, "'x' is uint8, expected float32"),
         (normal(16, 8) * np.inf, {}, "gives the layer 'fc0' a NaN or an infinity"),
+        ([normal(16, 8), normal(16, 8) * np.nan], {}, "a NaN or an infinity"),
         (normal(16, 8), {"keep": ["fc9"]}, "no layer 'fc9' .* the layers are fc0"),
         (normal(16, 8), {"max_error": -1}, "max_error must be a number from 0 up"),
         (normal(16, 8), {"target": "cuda"}, "only for CPUs"),
@@ -190,7 +229,7 @@ def test_the_command_writes_a_library_and_reports(tmp_path):
     command = ("compile", "m.onnx", "--quantize", "int8")
     assert "give --calibration" in fails(*command, folder=tmp_path)
     command += ("--calibration", "data")
-    assert "no calibration data in data" in fails(*command, folder=tmp_path)
+    assert "no arrays in data" in fails(*command, folder=tmp_path)
     np.save(tmp_path / "data/a.npy", normal(20, 64))
     np.savez(tmp_path / "data/b.npz", x=normal(1, 64))
     text = succeeds(*command, "--no-mixed", folder=tmp_path)

@@ -31,7 +31,7 @@ inner.__path__ = [sys.argv[1] + "/rpc"]
 from tensorsmith.rpc import limits, proxy, tracker, tracking
 from tensorsmith.rpc.addresses import Endpoint
 from tensorsmith.rpc.listening import Door
-from tensorsmith.rpc.server.main import main
+from tensorsmith.rpc.server.entry_point import main
 limits.STALL_SECONDS, tracking._CLAIM_SECONDS = {stall}, {claim}
 del sys.argv[1]
 """

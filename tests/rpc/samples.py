@@ -11,8 +11,8 @@ from support import normal
 
 import tensorsmith as ts
 from tensorsmith import te
-from tensorsmith.graph.sizing import Sizing
-from tensorsmith.ir.stmt import NativeCall
+from tensorsmith.compiler.graph.sizing import Sizing
+from tensorsmith.compiler.ir.stmt import NativeCall
 
 X = np.float32([1, 2, 3])
 WEIGHT = normal(32, 48)

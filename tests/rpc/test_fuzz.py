@@ -8,10 +8,10 @@ import pytest
 from rpc.farm import HOST, channel_with
 
 import tensorsmith as ts
-from tensorsmith.rpc import names
+from tensorsmith.rpc import wire_names
 from tensorsmith.rpc.addresses import Endpoint
 from tensorsmith.rpc.client.connection import Connection
-from tensorsmith.rpc.client.session import Session
+from tensorsmith.rpc.client.remote_session import Session
 from tensorsmith.rpc.greetings import Greeting, is_whole, read_greeting
 from tensorsmith.rpc.listening import Door
 from tensorsmith.rpc.packets import (
@@ -28,8 +28,8 @@ from tensorsmith.rpc.packets import (
     frame,
     sequence,
 )
-from tensorsmith.rpc.server import devices
-from tensorsmith.rpc.server.worker import Activity, Worker
+from tensorsmith.rpc.server import session_devices
+from tensorsmith.rpc.server.session_process import Activity, Worker
 from tensorsmith.rpc.tracker import _Pool
 from tensorsmith.rpc.tracking import MAGIC, encode_message
 
@@ -54,8 +54,14 @@ def system(code, *arguments):
 # Handles count up from 1. The kernel is `add_one`; no damage to its name gives one that crashes.
 REQUESTS = [
     frame(Code.INIT, blob(VERSION) + sequence([])),
-    *(system(Code.FIND, name) for name in (names.LOAD, names.GET_FUNCTION, names.RUN)),
-    *(system(Code.FIND, name) for name in (names.UPLOAD, names.DOWNLOAD, names.EVALUATOR)),
+    *(
+        system(Code.FIND, name)
+        for name in (wire_names.LOAD, wire_names.GET_FUNCTION, wire_names.RUN)
+    ),
+    *(
+        system(Code.FIND, name)
+        for name in (wire_names.UPLOAD, wire_names.DOWNLOAD, wire_names.EVALUATOR)
+    ),
     call(1, "kernels.so"),
     call(2, Handle(7, Tag.MODULE), "add_one", False),
     system(Code.ALLOCATE, tensor(0), None),
@@ -120,7 +126,7 @@ def any_value(chance):
 @pytest.fixture
 def serve(libraries, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(devices, "_physical_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(session_devices, "_physical_bytes", lambda: 1 << 20)
 
     def serve(data):
         """The replies."""

@@ -12,7 +12,7 @@ from rpc.samples import X, add_one_on
 
 import tensorsmith as ts
 from tensorsmith import rpc
-from tensorsmith.rpc import limits, names
+from tensorsmith.rpc import limits, wire_names
 from tensorsmith.rpc.client.connection import Connection
 from tensorsmith.rpc.greetings import MAGIC, Greeting
 from tensorsmith.rpc.listening import Door
@@ -77,6 +77,14 @@ def test_who_is_not_allowed_hears_nothing(farm):
                 assert bool(all_that_comes(connection)) == (source == allow)
 
 
+def test_a_door_of_another_user_s_stays_shut(caplog):
+    with mock.patch("os.geteuid", return_value=os.geteuid() + 1):
+        door = Door(HOST, 0)
+    with door.socket, socket.create_connection(door.endpoint):
+        assert door.accept() is None
+    assert f"--allow-user {os.geteuid()} would let in" in caplog.text
+
+
 def test_names_cannot_leave_the_folder(session, server, tmp_path):
     (outside := tmp_path / "outside").write_text("kept")
     for name in [str(outside), "../up", "a/b", "..", ".", "", "a\0b", "a\\b", "x" * 300]:
@@ -116,7 +124,7 @@ def test_handles_and_bounds_are_checked(session, libraries):
         (lambda: read(fits._replace(memory=function), 4), "is not memory"),
         (lambda: connection.call(fits.memory), "is not a function"),
         (lambda: connection.call(function, "text", fits), "neither a tensor nor a number"),
-        (lambda: connection.call(names.THREADS, Handle(function, Tag.MODULE)), "argument 0"),
+        (lambda: connection.call(wire_names.THREADS, Handle(function, Tag.MODULE)), "argument 0"),
         (lambda: connection.call("os.system", "true"), "has no function"),
     ]:
         with pytest.raises(ts.Error, match=message):
@@ -197,7 +205,7 @@ def older_sequence(tags, payload):
 @pytest.mark.parametrize(
     ("version", "first"),
     [
-        (b"0.8.0", frame(Code.FIND, older_sequence([11], blob(names.UPLOAD.encode())))),
+        (b"0.8.0", frame(Code.FIND, older_sequence([11], blob(wire_names.UPLOAD.encode())))),
         (b"0.8.0", frame(Code.ATTRIBUTE, older_sequence([6, 0], struct.pack("<iiq", 1, 0, 0)))),
         (b"0.8.0", frame(Code.ALLOCATE, older_sequence([7, 4], bytes(32)))),
         (b"0.7.0", b""),

@@ -13,7 +13,7 @@ from rpc.samples import WEIGHT, X, tensorsmith, write_model
 from support import assert_close, normal
 
 import tensorsmith as ts
-from tensorsmith.driver.tuning_log import REMOTE, Gain, Origin, append, read_tuning
+from tensorsmith.compiler.driver.tuning_log import REMOTE, Gain, Origin, append, read_tuning
 from tensorsmith.tuning import tune
 
 RPC = [sys.executable, "-m", "tensorsmith", "rpc"]

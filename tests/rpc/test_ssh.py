@@ -34,6 +34,20 @@ CLIENT = """
 Host board
 HostName {host}
 Port {port}
+Host MyBoard
+HostName {host}
+Port {port}
+IgnoreUnknown UseKeychain
+UseKeychain yes
+RemoteCommand tmux attach
+RequestTTY force
+SessionType none
+StdinNull yes
+ForkAfterAuthentication yes
+PermitLocalCommand yes
+LocalCommand head -c 100
+ControlMaster auto
+ControlPath {folder}/scratch/master
 Host *
 BatchMode yes
 IdentityFile {folder}/key
@@ -97,6 +111,19 @@ def test_a_session_needs_nothing_installed_and_leaves_nothing(board, libraries):
     assert is_clean(scratch)
 
 
+def test_a_host_entry_for_logging_in_and_a_python_at_home(board, monkeypatch):
+    home = board[1].parent
+    (home / "my c++ #1").mkdir()
+    (home / "my c++ #1/python").symlink_to(os.path.realpath(sys.executable))
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("TENSORSMITH_SSH", "ssh -F ~/config")
+    with rpc.connect("ssh://MyBoard?python=~/my c++ #1/python", timeout=30) as session:
+        assert session.target == ts.Target()
+        (folder,) = board[1].iterdir()
+        assert folder.stat().st_mode & 0o777 == 0o700
+    assert is_clean(board[1])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "message"), [("crash", "crashed"), ("hang", "did not answer")])
 def test_a_bad_kernel_leaves_nothing(board, libraries, name, message):
@@ -115,6 +142,7 @@ def test_what_ssh_says_of_a_failure_is_passed_on(board, monkeypatch, deaf_port):
     for address, message in [
         ("ssh://no-such-user@board", "Permission denied"),
         (f"ssh://board:{deaf_port}", "Connection refused"),
+        ("ssh://board?python=~/$(echo x)", r"/\$\(echo x\)"),
         ("ssh://board?python=/no/python", r"/no/python.*name its Python with \?python="),
     ]:
         with pytest.raises(ConnectionError, match=f"a server on board through ssh: .*{message}"):

@@ -10,8 +10,8 @@ from support import normal
 
 import tensorsmith as ts
 from tensorsmith import te
+from tensorsmith.common.target import this_machine
 from tensorsmith.runtime.description import MAGIC
-from tensorsmith.target import this_machine
 
 IMAGE = normal(1, 3, 8, 8)
 
@@ -79,6 +79,10 @@ def bad_libraries(library, folder):
         "newer": (data[:version] + b"\2" + data[version + 1 :], "format version 2, expected 1"),
         "elsewhere": (elsewhere[:18] + b"\x15" + elsewhere[19:], "compiled for z"),
         **{f"cut{n}": (data[:n], "cut short") for n in (9, 64, 700, 5000, len(data) - 1)},
+        **{
+            f"zeros{n}": (data[:-n] + bytes(n), "ends in zeros")
+            for n in (16, 4096, len(data) // 2, len(data) - 64)
+        },
     }
     cases = {folder / "missing.so": "o such file", folder / "folder.so": "a folder"}
     (folder / "folder.so").mkdir()

@@ -1,5 +1,6 @@
 """Weights apart from the code, and the graph executor."""
 
+import gc
 import json
 import threading
 
@@ -7,11 +8,13 @@ import numpy as np
 import onnx.parser
 import pytest
 from numpy.testing import assert_array_equal
+from runtime import samples
 from runtime.samples import IMAGE, small_network
 from support import normal
 
 import tensorsmith as ts
 from tensorsmith import te
+from tensorsmith.runtime import registry
 
 create = ts.get_global_func("tvm.graph_runtime.create")
 
@@ -104,6 +107,66 @@ def test_a_graph_written_by_hand():
     executor.load_params(ts.save_param_dict({"é": normal(2, 3)}))
     executor.run()
     assert_array_equal(executor.get_output("twice"), normal(2, 3) * 4)
+
+
+def one_call(function, inputs, outputs):
+    """The JSON of a graph that calls `function` on float32 tensors of these shapes."""
+    nodes = [{"op": "null", "name": f"x{at}", "inputs": []} for at in range(len(inputs))]
+    count, shapes = len(nodes), [*inputs, *outputs]
+    call = {"op": "tvm_op", "name": "call", "attrs": {"func_name": function}}
+    attrs = {
+        "dltype": ["list_str", ["float32"] * len(shapes)],
+        "shape": ["list_shape", shapes],
+        "storage_id": ["list_int", [*range(len(shapes))]],
+    }
+    graph = {
+        "nodes": [*nodes, call | {"inputs": [[at, 0] for at in range(count)]}],
+        "arg_nodes": [*range(count)],
+        "heads": [[count, 0]],
+        "node_row_ptr": [*range(count + 1), len(shapes)],
+        "attrs": attrs,
+    }
+    return json.dumps(graph)
+
+
+def test_a_library_that_was_asked_to_hold_the_executor(tmp_path, network, monkeypatch):
+    network.export_library(tmp_path / "m.so", executor=True)
+    monkeypatch.delattr("tensorsmith.runtime.executor._lender")
+    text = one_call("main", [IMAGE.shape], [(1, 5), (1, 36)])
+    executor = create(text, ts.load_module(tmp_path / "m.so"), 1, 0)
+    executor.set_input(0, IMAGE)
+    executor.run()
+    assert_array_equal(executor.get_output(0), network(IMAGE)[0])
+
+
+def test_a_library_without_the_executor_is_lent_one(three_files, network, monkeypatch):
+    text = one_call("main", [IMAGE.shape], [(1, 5), (1, 36)])
+    executor = create(text, ts.load_module(three_files / "model.so"), 1, 0)
+    gc.collect()
+    executor.set_input(0, IMAGE)
+    executor.run()
+    assert_array_equal(executor.get_output(0), network(IMAGE)[0])
+    with pytest.raises(KeyError, match="node 'call': there is no function 'absent'"):
+        create(text.replace("main", "absent"), network, 1, 0)
+
+    monkeypatch.setitem(registry._functions, "sample.scale", lambda *_: 1 / 0)
+    executor = create(one_call("through_host", [(2,)], [(2,)]), samples.kernels(), 1, 0)
+    executor.set_input(0, normal(2))
+    with pytest.raises(ZeroDivisionError):
+        executor.run()
+
+
+@pytest.mark.parametrize("suffix", [".so", pytest.param(".a", marks=pytest.mark.slow), ".c"])
+def test_a_library_holds_only_the_readers_that_it_needs(tmp_path, network, suffix):
+    def readers(name, **files):
+        network.export_library(path := tmp_path / f"{name}{suffix}", **files)
+        return [words in path.read_bytes() for words in (b"impossible rank", b"node_row_ptr")]
+
+    params, graph = tmp_path / "m.params", tmp_path / "m.json"
+    assert readers("whole") == [False, False]
+    assert readers("apart", params=params) == [True, False]
+    assert readers("graph", params=params, graph=graph) == [True, True]
+    assert readers("asked", executor=True) == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,6 @@ def test_loading_imports_nothing_of_the_compiler(arithmetic_path):
     loaded = subprocess.check_output(
         [sys.executable, "-c", script, arithmetic_path], env=environment, text=True
     ).split()
-    heavy = {"onnx", "torch", "rich", "typer", "ml_dtypes", "ziglang", "tensorsmith.ir"}
+    heavy = {"onnx", "torch", "rich", "typer", "ml_dtypes", "ziglang", "tensorsmith.compiler.ir"}
     assert "tensorsmith.runtime" in loaded
     assert not heavy.intersection(loaded)

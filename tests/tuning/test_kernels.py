@@ -14,13 +14,13 @@ from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith import te
-from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import Var
-from tensorsmith.ir.stmt import NOTHING, For, NativeCall, block
-from tensorsmith.lang.printer import format_tensors
-from tensorsmith.tuning import candidates, executors, search, session, tune_kernel
-from tensorsmith.tuning.api import parse_budget
-from tensorsmith.tuning.shipping import pack, unpack
+from tensorsmith.compiler.ir.build import as_index
+from tensorsmith.compiler.ir.expr import Var
+from tensorsmith.compiler.ir.stmt import NOTHING, For, NativeCall, block
+from tensorsmith.compiler.lang.pickling import pack, unpack
+from tensorsmith.compiler.lang.tensor_text import format_tensors
+from tensorsmith.tuning import builders, campaign, candidates, search, tune_kernel
+from tensorsmith.tuning.tuners import parse_budget
 
 OFFERED = {"tile rows": (6, 3, 4, 5)}
 
@@ -88,8 +88,8 @@ def test_a_gain_is_found_kept_and_used(tmp_path, monkeypatch, sabotage):
 def test_candidates_that_crash_hang_or_err_are_logged_and_not_kept(tmp_path, monkeypatch, sabotage):
     changes, executor = sabotage
     only_offer(monkeypatch, OFFERED)
-    monkeypatch.setattr(session, "_PATIENCE_SECONDS", 2)
-    monkeypatch.setattr(session, "_PATIENCE_FACTOR", 1)
+    monkeypatch.setattr(campaign, "_PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(campaign, "_PATIENCE_FACTOR", 1)
     changes[3] = lambda _: in_c("__builtin_trap();")
     changes[4] = lambda _: in_c("for (volatile int on = 1; on;);")
     changes[5] = lambda _: NOTHING
@@ -100,8 +100,8 @@ def test_candidates_that_crash_hang_or_err_are_logged_and_not_kept(tmp_path, mon
 
 
 def test_local_processes_outlive_a_build_that_crashes_or_hangs(monkeypatch):
-    monkeypatch.setattr(executors, "BUILD_TIMEOUT", 1)
-    with executors.LocalProcesses() as executor:
+    monkeypatch.setattr(builders, "BUILD_TIMEOUT", 1)
+    with builders.LocalProcesses() as executor:
         with pytest.raises(ts.Error, match="exit status 3"):
             executor.submit(os._exit, 3).result()
         with pytest.raises(ts.Error, match="did not finish"):
@@ -143,7 +143,7 @@ def test_a_dask_worker_is_killed_midway_and_nothing_is_lost(tmp_path, monkeypatc
                 before_the_kill.extend(entries(log, "trial"))
                 os.kill(victim, signal.SIGKILL)
 
-        with executors.dask_executor(cluster.scheduler_address) as executor:
+        with builders.dask_executor(cluster.scheduler_address) as executor:
             tune_kernel(matmul(), log, budget="1h", executor=executor, progress=kill_once)
     trials = entries(log, "trial")
     assert before_the_kill and trials[: len(before_the_kill)] == before_the_kill
@@ -153,10 +153,10 @@ def test_a_dask_worker_is_killed_midway_and_nothing_is_lost(tmp_path, monkeypatc
 
 def test_a_cluster_that_does_not_answer_is_named(monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(executors, "_CONNECT_TIMEOUT", 0.2)
+    monkeypatch.setattr(builders, "_CONNECT_TIMEOUT", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
-        cluster = executors.dask_executor(f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
+        cluster = builders.dask_executor(f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(ts.Error, match="cannot reach a Dask scheduler"), cluster:
             pass
 

@@ -6,7 +6,8 @@ import pytest
 from support import assert_close, normal
 
 import tensorsmith as ts
-from tensorsmith.driver.tuning_log import (
+from tensorsmith.common.target import processor_model
+from tensorsmith.compiler.driver.tuning_log import (
     Gain,
     Origin,
     Trial,
@@ -14,7 +15,6 @@ from tensorsmith.driver.tuning_log import (
     read_tuning,
     resume,
 )
-from tensorsmith.target import processor_model
 
 TARGET = ts.Target()
 HERE = Origin.of(TARGET, processor_model())

@@ -102,7 +102,10 @@ impl Contents {
         if size == 0 {
             return Err("is empty".into());
         }
-        let needed = self.whole_length().ok_or("is not a tensorsmith library")?;
+        let (needed, last) = self.layout().ok_or("is not a tensorsmith library")?;
+        if size >= needed && last.iter().max() == Some(&0) {
+            return Err("is damaged: it ends in zeros".into());
+        }
         let start = self.search(0, MAGIC).unwrap_or(size);
         if start == size && size >= needed {
             let kind = self.search(0, b"__tvm_").map_or("", |_| ": it is a library built by TVM");
@@ -127,30 +130,41 @@ impl Contents {
         Ok(())
     }
 
-    /// The least length that the file's own headers allow, if it is ELF or Mach-O.
-    fn whole_length(&self) -> Option<u64> {
+    /// For ELF and Mach-O: the least length that the file's own headers allow, and bytes of its last
+    /// part that are never all zeros. That is a table of sections, names of symbols or a signature.
+    fn layout(&self) -> Option<(u64, Vec<u8>)> {
         const ELF: u64 = 0x464c_457f;
         const MACH_O: u64 = 0xfeed_facf;
         const SEGMENT: u64 = 0x19;
-        let mut end = 64;
+        const CODE_SIGNATURE: u64 = 0x1d;
+        let before = |end: u64, count| self.read(end.saturating_sub(count), count);
         match self.field(0, 4) {
             ELF => {
-                end =
-                    end.max(self.field(40, 8).saturating_add(self.field(58, 2) * self.field(60, 2)))
+                let sections = self.field(58, 2) * self.field(60, 2);
+                let end = self.field(40, 8).saturating_add(sections).max(64);
+                Some((end, if sections > 0 { before(end, 16) } else { Vec::new() }))
             }
             MACH_O => {
-                let mut at = 32;
+                let (mut at, mut end, mut signed_end) = (32, 64, None);
                 for _ in 0..self.field(16, 4).min(self.size / 8) {
-                    if self.field(at, 4) == SEGMENT {
-                        end =
-                            end.max(self.field(at + 40, 8).saturating_add(self.field(at + 48, 8)));
+                    match self.field(at, 4) {
+                        SEGMENT => {
+                            let size = self.field(at + 48, 8);
+                            end = self.field(at + 40, 8).saturating_add(size).max(end);
+                        }
+                        CODE_SIGNATURE => {
+                            let start = self.field(at + 8, 4);
+                            let length = (self.field(start + 4, 4) as u32).swap_bytes();
+                            signed_end = Some(start + u64::from(length.max(32)));
+                        }
+                        _ => {}
                     }
                     at += self.field(at + 4, 4);
                 }
+                Some((end, before(signed_end.unwrap_or(end), 32)))
             }
-            _ => return None,
+            _ => None,
         }
-        Some(end)
     }
 
     /// As many of these bytes as the file has.

@@ -50,9 +50,14 @@ def showing_progress(*, quiet: bool = False) -> Iterator[Callable[[str, int, int
         progress.TextColumn("{task.description}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(compact=True),
     )
     with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
         task = bar.add_task("starting", total=1)
-        yield lambda stage, done, total: bar.update(
-            task, description=stage, completed=done, total=total
-        )
+
+        def show(stage: str, done: int, total: int) -> None:
+            if stage != bar.tasks[0].description:
+                bar.reset(task, description=stage, total=total)
+            bar.update(task, completed=done, total=total)
+
+        yield show

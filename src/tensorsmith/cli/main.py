@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import signal
+import atexit
+import gc
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from tensorsmith._version import __version__
-from tensorsmith.cli import bench, check, compile, config, demo, inspect, profile, rpc, run, tune  # noqa: A004
+from tensorsmith.cli.commands import rpc
 from tensorsmith.cli.display import printable
-from tensorsmith.errors import Error, ToolchainError
+from tensorsmith.cli.stopping import stop_at_signals
+from tensorsmith.common.errors import Error, ToolchainError
+from tensorsmith.common.files import job
 
 app = typer.Typer(
     add_completion=False,
@@ -20,16 +24,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("compile")(compile.command)
-app.command("run")(run.command)
-app.command("inspect")(inspect.command)
-app.command("check")(check.command)
-app.command("bench")(bench.command)
-app.command("profile")(profile.command)
-app.command("tune")(tune.command)
+_COMMANDS = (
+    "compile run generate chat serve transcribe inspect check bench profile tune config demo"
+)
+for _name in _COMMANDS.split():
+    app.command(_name)(import_module(f"tensorsmith.cli.commands.{_name}").command)
 app.add_typer(rpc.app, name="rpc")
-app.command("config")(config.command)
-app.command("demo")(demo.command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,17 +40,21 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Compile a model into one native library that needs only libc, and run it."""
+    context.with_resource(job())
 
 
 def main() -> None:
-    # Unwinding on SIGTERM removes the partial files that dying at once would leave.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    stop_at_signals()
+    # Python's search for cycles would take a fifth of a short command, most of it on the way out.
+    gc.set_threshold(10_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="tensorsmith")
     except ToolchainError as error:

@@ -6,21 +6,20 @@ import re
 import sys
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import typer
 from numpy.typing import NDArray
 
 from tensorsmith.cli.display import printable
-from tensorsmith.errors import ArgumentError, FileError, ShapeError
+from tensorsmith.common.errors import ArgumentError, ShapeError
 from tensorsmith.runtime.abi import numpy_dtype
 from tensorsmith.runtime.description import Parameter
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 _MOST_PIXELS = 1 << 28
 
 
@@ -57,29 +56,6 @@ class Preparation:
     white: float | None = None
     mean: str | None = None
     std: str | None = None
-
-
-def open_photo(file: BinaryIO, path: str) -> Image | None:
-    """The photo as a viewer shows it: upright, in RGB, on white. None if `file` is no photo."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    Image.init()
-    try:
-        photo: Image.Image = Image.open(file, formats=[f for f in _FORMATS if f in Image.OPEN])
-        photo = ImageOps.exif_transpose(photo)
-    except UnidentifiedImageError:
-        return None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise FileError(f"cannot read the photo {path}: {error}") from None
-    if photo.mode == "F" or photo.mode.startswith("I"):
-        # Pillow would clip these at 255.
-        pixels = np.asarray(photo) / (1 if photo.mode == "F" else 65535)
-        if not 0 <= pixels.min() <= pixels.max() <= 1:
-            raise FileError(f"the pixels of {path} have no known range", hint="save them as .npy")
-        photo = Image.fromarray(np.rint(pixels * 255).astype(np.uint8))
-    if photo.has_transparency_data:
-        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    return photo.convert("RGB")
 
 
 def prepare(photo: Image, parameter: Parameter, how: Preparation) -> NDArray[Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from tensorsmith.compat.finder import Finder
-from tensorsmith.errors import Error
+from tensorsmith.common.errors import Error
+from tensorsmith.compat.tvm_names import Finder
 
 __all__ = ["install"]
 

@@ -6,9 +6,9 @@ import os
 import runpy
 import sys
 
+from tensorsmith.common.errors import Error
+from tensorsmith.common.files import open_file
 from tensorsmith.compat import install
-from tensorsmith.errors import Error
-from tensorsmith.files import open_file
 
 _USAGE = """usage: python -m tensorsmith.compat SCRIPT [ARGUMENT ...]
 

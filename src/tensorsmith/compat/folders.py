@@ -9,9 +9,9 @@ import weakref
 from pathlib import Path
 from typing import Self
 
+from tensorsmith.common.errors import ArgumentError, accessing
+from tensorsmith.common.files import StrPath
 from tensorsmith.compat.missing import Partial
-from tensorsmith.errors import ArgumentError, accessing
-from tensorsmith.files import StrPath
 
 
 class Folder(Partial):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from tensorsmith.errors import UnsupportedError
+from tensorsmith.common.errors import UnsupportedError
 
 _GRAPHS = "build a ts.Graph from ts.ops, and pass it to ts.compile"
 _PASSES = "ts.compile runs all the passes itself"

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from tensorsmith import plugins as native_plugins
-from tensorsmith.compat.folders import Folder
-from tensorsmith.compat.ir import only_model
+from tensorsmith.common.errors import ArgumentError, UnsupportedError
+from tensorsmith.common.files import StrPath
+from tensorsmith.compat.ir_module import only_model
 from tensorsmith.compat.missing import Partial
-from tensorsmith.compat.relax_ops import deferred
+from tensorsmith.compat.relax import deferred
 from tensorsmith.compat.wrappers import Wrapper, unwrap
-from tensorsmith.errors import ArgumentError, UnsupportedError
-from tensorsmith.files import StrPath
-from tensorsmith.graph.rewrite import all_graphs
+from tensorsmith.compiler.graph.rewrite import all_graphs
 from tensorsmith.pipeline import Pipeline
 
 # Relax's names, where they are not ours. {} is the number of spatial axes.
@@ -85,15 +86,20 @@ class MSCManager(Partial):
             model, settings["model_type"] = relax.make(relax.bound), "tensorsmith"
         managers = {_ours(name): unwrap(manager) for name, manager in (plugins or {}).items()}
         self._pipeline = Pipeline(model, settings, managers or None)
-        self._workspace = config.get("workspace")
+        folder = config.get("workspace")
+        self._workspace = None if folder is None else Path(folder).absolute()
+        self._made: set[Path] = set()
 
     def run_pipe(self) -> Any:
         """The report. As in MSC, a failure is in it and is not raised."""
+        before = self._contents()
         try:
             self._pipeline.run()
         except Exception:
             if "err_msg" not in self._pipeline.report:
                 raise
+        finally:
+            self._made |= self._contents() - before
         return self._pipeline.report
 
     def get_runtime(self) -> SimpleNamespace:
@@ -108,8 +114,15 @@ class MSCManager(Partial):
         return SimpleNamespace(model_info=info, runnable=pipeline.runnable)
 
     def destory(self, keep_workspace: bool = False) -> None:
-        if self._workspace is not None and not keep_workspace:
-            Folder(self._workspace).remove()
+        """Removes what `run_pipe` added to the workspace, and the workspace if that was all."""
+        if self._workspace is None or keep_workspace:
+            return
+        for path in sorted({*self._made, self._workspace} - {Path.cwd()}, reverse=True):
+            with suppress(OSError):
+                (Path.rmdir if path.is_dir() else Path.unlink)(path)
+
+    def _contents(self) -> set[Path]:
+        return set(self._workspace.rglob("*") if self._workspace else ())
 
 
 def _stage(setting: Any) -> Any:

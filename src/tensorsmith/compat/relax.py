@@ -1,4 +1,4 @@
-"""Relax's block builder. It records calls, which are made on a `ts.Graph` when building."""
+"""Relax's block builder and operators. Their calls are made on a `ts.Graph` when building."""
 
 from __future__ import annotations
 
@@ -11,10 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tensorsmith as ts
-from tensorsmith.compat.ir import IRModule, Model
+from tensorsmith.common.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ShapeError,
+    UnknownNameError,
+    UnsupportedError,
+)
+from tensorsmith.compat.ir_module import IRModule, Model
 from tensorsmith.compat.missing import Partial
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, ShapeError, UnknownNameError
-from tensorsmith.lang.tensor import post_order
+from tensorsmith.compiler import ops
+from tensorsmith.compiler.lang.operations import post_order
+from tensorsmith.compiler.ops.windows import Steps
 
 
 class TensorType(NamedTuple):
@@ -58,8 +66,8 @@ class Call(Expr):
 
 
 def const(value: Any, dtype: str | None = None) -> Expr:
-    """Python's numbers have 32 bits, as in TVM."""
-    narrow = {float: "float32", int: "int32"}.get(type(value))
+    """As in TVM, what has 64 bits gets 32 unless `dtype` says otherwise."""
+    narrow = {"float64": "float32", "int64": "int32"}.get(np.asarray(value).dtype.name)
     return _Constant(np.array(value, dtype or narrow))
 
 
@@ -139,3 +147,63 @@ def _parameter(graph: ts.Graph, param: Var, bound: Mapping[str, Any]) -> Any:
         found = f"{data.dtype}{list(data.shape)}"
         raise ShapeError(f"cannot bind {found} to {name!r}, which is {dtype}{list(shape)}")
     return graph.constant(data, name)
+
+
+def deferred(operator: Callable[..., Any]) -> Callable[..., Call]:
+    """An operator of `ts.ops`, or a plugin, for expressions. Attributes go by keyword."""
+    return lambda *operands, **attributes: Call(partial(operator, **attributes), operands)
+
+
+add = deferred(ops.add)
+divide = deferred(ops.divide)
+matmul = deferred(ops.matmul)
+multiply = deferred(ops.multiply)
+relu = deferred(ops.relu)
+subtract = deferred(ops.subtract)
+
+
+def reshape(x: Expr, shape: Sequence[int]) -> Call:
+    """As in Relax, a 0 keeps the size of its axis."""
+    sizes = list(enumerate(shape))
+    return Call(lambda x: ops.reshape(x, [x.shape[at] if n == 0 else n for at, n in sizes]), (x,))
+
+
+def softmax(data: Expr, axis: int = -1) -> Call:
+    return deferred(ops.softmax)(data, axis=axis)
+
+
+def conv2d(
+    data: Expr,
+    weight: Expr,
+    strides: Steps = 1,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    data_layout: str = "NCHW",
+    kernel_layout: str = "OIHW",
+) -> Call:
+    _require_layout(data_layout, "NCHW")
+    _require_layout(kernel_layout, "OIHW")
+    window = {"strides": strides, "pads": padding, "dilations": dilation}
+    return deferred(ops.conv)(data, weight, groups=groups, **window)
+
+
+def max_pool2d(
+    data: Expr,
+    pool_size: Steps = 1,
+    strides: Steps = 1,
+    padding: Steps = 0,
+    dilation: Steps = 1,
+    ceil_mode: bool = False,
+    *,
+    layout: str = "NCHW",
+) -> Call:
+    _require_layout(layout, "NCHW")
+    window = {"strides": strides, "pads": padding, "dilations": dilation}
+    return deferred(ops.max_pool)(data, kernel=pool_size, ceil_mode=ceil_mode, **window)
+
+
+def _require_layout(layout: str, wanted: str) -> None:
+    if layout != wanted:
+        hint = f"use {wanted}: the compiler chooses how tensors are stored"
+        raise UnsupportedError(f"the layout {layout!r} is not supported", hint=hint)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property, partial
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx
+
 import tensorsmith as ts
-from tensorsmith.compat.ir import IRModule, Model, only_model
-from tensorsmith.compat.modules import BuiltModule
-from tensorsmith.compat.runtime import NDArray, array, as_arrays, load_param_dict
+from tensorsmith.common.errors import ArgumentTypeError, UnsupportedError
+from tensorsmith.common.files import StrPath
+from tensorsmith.compat.arrays import NDArray, array, as_arrays, load_param_dict
+from tensorsmith.compat.ir_module import IRModule, Model, only_model
+from tensorsmith.compat.runtime_modules import BuiltModule
 from tensorsmith.compat.targets import native_target
-from tensorsmith.errors import ArgumentTypeError
-from tensorsmith.files import StrPath
+from tensorsmith.compiler.ir.dtype import as_dtype
 from tensorsmith.frontends import import_model
-from tensorsmith.frontends.mxnet.importer import import_symbol
+from tensorsmith.frontends.mxnet.from_mxnet import import_symbol
 from tensorsmith.frontends.mxnet.symbol import from_block, parse_symbol
+from tensorsmith.frontends.onnx.reader import read_initializer
 
 
 def from_mxnet(
@@ -59,13 +64,34 @@ def from_onnx(
     dtype: Any = "float32",
     freeze_params: bool = True,
 ) -> tuple[IRModule, dict[str, NDArray]]:
-    """The weights stay in the model, and it states the types of its inputs itself."""
+    """Frozen weights stay in the model. As in TVM, only a dict of types says anything."""
+    model, shapes = deepcopy(model), dict(shape or {})  # A script may change them before it builds.
+    weights = {} if freeze_params else _take_weights(model)
+    dtypes = dict(dtype) if isinstance(dtype, Mapping) else {}
 
     def make(bound: Mapping[str, Any]) -> ts.Graph:
-        unbound = {name: sizes for name, sizes in (shape or {}).items() if name not in bound}
-        return import_model(model, unbound, bound)
+        unbound = {name: sizes for name, sizes in shapes.items() if name not in bound}
+        graph = import_model(model, unbound, bound)
+        for value in graph.inputs:
+            if as_dtype(asked := dtypes.get(value.name, value.dtype)) != value.dtype:
+                cause = f"the model's input {value.name!r} is {value.dtype}, and not {asked}"
+                raise UnsupportedError(cause, hint="leave out `dtype`, or convert the model")
+        return graph
 
-    return IRModule({"main": Model(make)}), {}
+    return IRModule({"main": Model(make)}), weights
+
+
+def _take_weights(model: onnx.ModelProto) -> dict[str, NDArray]:
+    """Makes inputs of them."""
+    graph, listed = model.graph, {info.name for info in model.graph.input}
+    weights = {one.name: array(read_initializer(one, None)) for one in graph.initializer}
+    graph.input.extend(
+        onnx.helper.make_tensor_value_info(one.name, one.data_type, one.dims)
+        for one in graph.initializer
+        if one.name not in listed
+    )
+    graph.ClearField("initializer")
+    return weights
 
 
 class _GraphText(str):
@@ -75,13 +101,6 @@ class _GraphText(str):
 
 class _Factory(BuiltModule):
     """The whole model's library, which unpacks to the graph, the kernels and the weights."""
-
-    def __init__(self, model: Model, target: ts.Target) -> None:
-        native = model.compile(target)
-        super().__init__(
-            native, target, native.export_library, lambda other: model.compile(other).export_library
-        )
-        self._model = model
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._parts)
@@ -103,18 +122,19 @@ class _Factory(BuiltModule):
             # Unlike `load_module`, this leaves a library for another machine unloaded.
             kernels = ts.Module(library.open("rb"), "the compiled library")
             text, weights = _GraphText(graph.read_text()), load_param_dict(params)
-        lib = BuiltModule(
-            kernels,
-            self._target,
-            partial(_export_kernels, self.native),
-            lambda other: partial(_export_kernels, self._model.compile(other)),
-        )
-        return text, lib, weights
+        return text, _Kernels(kernels, self), weights
 
 
-def _export_kernels(whole: Any, path: StrPath) -> None:
-    with TemporaryDirectory() as folder:
-        whole.export_library(path, params=Path(folder, "params"), graph=Path(folder, "graph"))
+class _Kernels(BuiltModule):
+    """The library without its weights. An export starts from the whole model's."""
+
+    def __init__(self, native: ts.Module, whole: _Factory) -> None:
+        self.native, self._whole, self._target = native, whole, whole._target
+
+    def _export(self, path: StrPath, target: ts.Target | None = None) -> None:
+        whole = self._whole._make(target) if target else self._whole.native
+        with TemporaryDirectory() as folder:
+            whole.export_library(path, params=Path(folder, "params"), graph=Path(folder, "graph"))
 
 
 def build(
@@ -123,4 +143,4 @@ def build(
     target_host: Any = None,
     params: Mapping[str, Any] | None = None,
 ) -> _Factory:
-    return _Factory(only_model(ir_mod).bind(params), native_target(target, target_host))
+    return _Factory(only_model(ir_mod).bind(params).compile, native_target(target, target_host))

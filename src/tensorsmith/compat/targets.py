@@ -10,8 +10,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import tensorsmith as ts
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tensorsmith.common.target import PROCESSORS
 from tensorsmith.compat.wrappers import Wrapper, unwrap
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 # These only steered TVM's choice of schedules and libraries.
 _HINTS = {"device", "keys", "libs", "model", "num-cores", "opt-level", "tag"}
@@ -68,7 +69,10 @@ def native_target(target: Any, host: Any = None) -> ts.Target:
         raise UnsupportedError(f"tensorsmith has no counterpart of the option -{min(unknown)}")
     if kind in ("llvm", "c"):
         cpu = next((ours for n, ours in _PROCESSORS.items() if re.fullmatch(n, cpu or "")), cpu)
-        return ts.Target(triple or "cpu", cpu=None if cpu in ("generic", "native") else cpu)
+        if cpu == "generic":
+            architecture = ts.Target(triple or "cpu").processor.architecture
+            cpu = next(p.name for p in PROCESSORS.values() if p.architecture == architecture)
+        return ts.Target(triple or "cpu", cpu=None if cpu == "native" else cpu)
     native = ts.Target(kind, arch=arch)
     return native if host is None else on_host(native, native_target(host))
 

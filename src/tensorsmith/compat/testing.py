@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tensorsmith.errors import MissingPackageError
+from tensorsmith.common.errors import MissingPackageError
 
 
 def main() -> NoReturn:

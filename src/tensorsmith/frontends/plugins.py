@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tensorsmith.errors import ArgumentTypeError
-from tensorsmith.graph.graph import Value
-from tensorsmith.graph.sizing import Sizing
-from tensorsmith.lang.tensor import Tensor
-from tensorsmith.ops.operator import Operator
+from tensorsmith.common.errors import ArgumentTypeError
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.graph.sizing import Sizing
+from tensorsmith.compiler.lang.operations import Tensor
+from tensorsmith.compiler.ops.operator import Operator
 
 Attributes: TypeAlias = Mapping[str, Any]
 Results: TypeAlias = tuple[Value, ...]

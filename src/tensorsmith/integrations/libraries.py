@@ -7,9 +7,9 @@ import os
 from functools import cache, cached_property
 from typing import Any
 
-from tensorsmith.codegen.cache import content_key, scratch_folder
-from tensorsmith.errors import ArgumentTypeError, Error, accessing
-from tensorsmith.files import StrPath
+from tensorsmith.common.errors import ArgumentTypeError, Error
+from tensorsmith.common.files import StrPath
+from tensorsmith.compiler.codegen.cache import content_key, scratch_folder
 from tensorsmith.runtime.function import Function
 from tensorsmith.runtime.module import Module, load_module
 
@@ -32,10 +32,15 @@ def digest(owner: Module | Function) -> str:
     return content_key(contents(owner))
 
 
-def load_contents(data: bytes | memoryview, threads: int | None = None) -> Module:
-    with accessing("the build folder", "write to"), scratch_folder() as folder:
+def is_pure(function: Function) -> bool:
+    """Whether a framework may merge, fold and drop its calls."""
+    return bool(function._image.description["functions"][function._number].get("pure"))
+
+
+def load_contents(data: bytes) -> Module:
+    with scratch_folder() as folder:
         (folder / "library").write_bytes(data)
-        return load_module(folder / "library", threads=threads)
+        return load_module(folder / "library")
 
 
 def with_threads(module: Module, threads: int) -> Module:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from tensorsmith.errors import ArgumentTypeError, ShapeError
+from tensorsmith.common.errors import ArgumentTypeError, ShapeError
+from tensorsmith.compiler.ir.sizes import format_shape
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.description import Parameter
@@ -44,11 +45,8 @@ def require_fit(parameter: Parameter, tensor: Traced) -> None:
         type(ours) is type(theirs) is int and ours != theirs
         for ours, theirs in zip(wanted, tensor.shape, strict=True)
     ):
-        raise ShapeError(f"{label} has shape {_text(tensor.shape)}, expected {_text(wanted)}")
-
-
-def _text(shape: Sequence[Any]) -> str:
-    return f"({', '.join(map(str, shape))}{',' * (len(shape) == 1)})"
+        shapes = format_shape(tensor.shape), format_shape(wanted)
+        raise ShapeError(f"{label} has shape {shapes[0]}, expected {shapes[1]}")
 
 
 def exact_shapes(function: Function, inputs: Sequence[Any]) -> list[list[int | None]]:

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx.reference.op_run import OpRun
 
-from tensorsmith.checking import surgery
-from tensorsmith.checking.compare import Arrays
-from tensorsmith.checking.reference import OnnxReference, Reference, open_reference
-from tensorsmith.checking.samples import sample
-from tensorsmith.files import StrPath
+from tensorsmith.common.errors import Error
+from tensorsmith.common.files import StrPath
+from tensorsmith.compiler.graph.graph import Graph
 from tensorsmith.frontends import import_model
-from tensorsmith.frontends.onnx.functions import find_schema, opset_versions, standard
-from tensorsmith.frontends.onnx.reader import element_type, read_model
+from tensorsmith.frontends.onnx.from_onnx import declared_size
+from tensorsmith.frontends.onnx.function_bodies import find_schema, opset_versions, standard
+from tensorsmith.frontends.onnx.reader import element_type, load_external_data, read_model
 from tensorsmith.frontends.onnx.scopes import label
 from tensorsmith.frontends.plugins import Plugins as Supplied
-from tensorsmith.graph.graph import Graph
-from tensorsmith.pipeline.config import Config
-from tensorsmith.pipeline.layers import LayerValues
+from tensorsmith.measure.checking import surgery
+from tensorsmith.measure.checking.accepted_inputs import sample
+from tensorsmith.measure.checking.references import OnnxReference, Reference, open_reference
+from tensorsmith.measure.comparison import Arrays
+from tensorsmith.measure.graph_layers import LayerValues
+from tensorsmith.pipeline.configuration import Config
 from tensorsmith.pipeline.original import Original, Plugins
-from tensorsmith.plugins.operators import PluginOperator
+from tensorsmith.plugins.plugin_operator import PluginOperator
 from tensorsmith.runtime.description import Parameter
 
 
@@ -32,8 +34,14 @@ class OnnxOriginal(Original):
         self._source, self._plugins = model, plugins
         self._path = None if isinstance(model, onnx.ModelProto) else Path(model)
         self._model = model if isinstance(model, onnx.ModelProto) else read_model(model)
+        if self._path is None:
+            # Refuses any external data, which the reference would seek in the working folder.
+            load_external_data(self._model, None)
         super().__init__(config, list(map(_parameter, surgery.required_inputs(self._model))))
-        self._reference = self._open(self._model, self._path)
+        if extra := self._plugin_operators():
+            self._reference: Reference = OnnxReference(self._model, self._path, extra)
+        else:
+            self._reference = open_reference(self._model, self._path)
         self.runtime = self._reference.name
 
     def random_batch(self, seed: int) -> Arrays:
@@ -41,15 +49,22 @@ class OnnxOriginal(Original):
         batch, _ = sample(self._model, own, {}, self._reference, seed)
         return {name: batch[own] for name, own in self._own.items()}
 
+    def replace_engine(self, batch: Arrays) -> str | None:
+        with suppress(Error):  # Where the other cannot run the model, this one stays.
+            if other := self._reference.stand_in(batch := self._as_own(batch)):
+                other[0].run(batch)
+                self._reference, note = other
+                self.runtime = self._reference.name
+                return note
+        return None
+
     def _run(self, batch: Arrays) -> Arrays:
         return self._reference.run(batch)
 
     def _layers(self, batch: Arrays) -> LayerValues:
-        if self._path:
-            surgery.load_external_data(self._model, self._path.parent)
         nodes = self._model.graph.node
         names = [name for node in nodes for name in node.output if name]
-        values = self._open(surgery.exposing(self._model, names), None).run(batch)
+        values = self._reference.tensors(names, batch)
         layers: LayerValues = {}
         for node in nodes:
             layers.setdefault(label(node), []).extend(values[n] for n in node.output if n in values)
@@ -59,12 +74,6 @@ class OnnxOriginal(Original):
         shapes = {self._own[p.name]: p.shape or () for p in self._config.inputs or ()}
         return import_model(self._source, shapes, plugins=self._plugins)
 
-    def _open(self, model: onnx.ModelProto, path: Path | None) -> Reference:
-        if self._plugin_operators:
-            return OnnxReference(model, path, self._plugin_operators)
-        return open_reference(model, path)
-
-    @cached_property
     def _plugin_operators(self) -> list[type[OpRun]]:
         """No engine knows an operator that is not ONNX's, so there the plugin is the reference."""
         model, supplied = self._model, Supplied(self._plugins)
@@ -92,10 +101,6 @@ def _running(operator: PluginOperator, domain: str, name: str) -> type[OpRun]:
 
 def _parameter(info: onnx.ValueInfoProto) -> Parameter:
     kind = info.type.tensor_type
-    shape = (
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param.strip("?") or f"{info.name}.{axis}"
-        for axis, dim in enumerate(kind.shape.dim)
-    )
+    sizes = map(declared_size, kind.shape.dim)
+    shape = (f"{info.name}.{axis}" if size is None else size for axis, size in enumerate(sizes))
     return Parameter(info.name, element_type(kind.elem_type), tuple(shape))

@@ -7,22 +7,17 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from tensorsmith.checking.compare import Array, Arrays
-from tensorsmith.fields import Field
-from tensorsmith.graph.graph import Graph
-from tensorsmith.graph.parameters import parameters_of
-from tensorsmith.graph.rewrite import everywhere, rewrite
-from tensorsmith.ir.dtype import as_dtype
-from tensorsmith.pipeline.config import Config
-from tensorsmith.pipeline.layers import LayerValues, Probe
+from tensorsmith.common.fields import Field
+from tensorsmith.compiler.graph.graph import Graph
+from tensorsmith.compiler.graph.parameters import parameters_of
+from tensorsmith.compiler.graph.rewrite import everywhere, rewrite
+from tensorsmith.measure.comparison import Array, Arrays
+from tensorsmith.measure.graph_layers import LayerValues, Probe
+from tensorsmith.measure.random_inputs import random_inputs, with_sizes
+from tensorsmith.pipeline.configuration import Config
 from tensorsmith.runtime.description import Parameter
 
 Plugins: TypeAlias = Mapping[str, Any]
-
-# For random data: an open first axis, and any other.
-_BATCH, _LENGTH = 2, 64
 
 
 class Original(ABC):
@@ -64,20 +59,12 @@ class Original(ABC):
         return rewrite(graph)
 
     def random_batch(self, seed: int) -> Arrays:
-        """Normal floats. Integers are 0 or 1, which is valid as an index and as a mask."""
-        random, sizes = np.random.default_rng(seed), dict[int | str, int]()
-        batch = {}
-        for p in self.inputs:
-            shape = [
-                n if isinstance(n, int) else sizes.setdefault(n, _LENGTH if axis else _BATCH)
-                for axis, n in enumerate(p.shape or ())
-            ]
-            dtype = as_dtype(p.dtype)
-            drawn = (
-                random.standard_normal(shape) if dtype.is_float else random.integers(0, 2, shape)
-            )
-            batch[p.name] = np.asarray(drawn).astype(dtype.numpy)
-        return batch
+        """Integers are 0 or 1, which is valid as an index and as a mask."""
+        return random_inputs(with_sizes(self.inputs, {}), {}, seed, range(2))
+
+    def replace_engine(self, batch: Arrays) -> str | None:
+        """If `runtime` is known to be wrong on `batch`, take another from now on and say why."""
+        return None
 
     @abstractmethod
     def _run(self, batch: Arrays) -> Mapping[str, Array]: ...

@@ -1,17 +1,14 @@
-"""A compiled module in the form that a stage's `run_type` asks for, and how long things take."""
+"""A compiled module in the form that a stage's `run_type` asks for."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from tensorsmith.checking.compare import Arrays
-from tensorsmith.pipeline.config import Benchmark
+from tensorsmith.measure.comparison import Arrays
 from tensorsmith.runtime.module import Module
-from tensorsmith.runtime.timing import Timings
 
 
 class Runner:
@@ -39,15 +36,3 @@ class Runner:
         results = self.runnable(*(self._to_tensor(batch[p.name]) for p in inputs if not p.optional))
         pairs = zip(outputs, results if outputs[1:] else [results], strict=True)
         return {output.name: self._to_array(result) for output, result in pairs}
-
-
-def measure(run: Callable[[Arrays], Arrays], batch: Arrays, plan: Benchmark) -> dict[str, Any]:
-    """Times calls from Python, which is the one way that all frameworks have."""
-    seconds = []
-    for _ in range(plan.warm_up + plan.repeat):
-        start = time.perf_counter()
-        run(batch)
-        seconds.append(time.perf_counter() - start)
-    timings = Timings(tuple(seconds[plan.warm_up :]))
-    figures = {f"{name}_ms": 1e3 * getattr(timings, name) for name in ("mean", "median", "min")}
-    return {"repeat": plan.repeat, **figures}

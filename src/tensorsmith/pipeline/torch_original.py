@@ -12,16 +12,16 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 from torch.utils.dlpack import from_dlpack
 
-from tensorsmith.checking.compare import Array, Arrays
-from tensorsmith.errors import Error, ExecutionError
+from tensorsmith.common.errors import Error, ExecutionError
+from tensorsmith.compiler.graph.graph import Graph
 from tensorsmith.frontends import import_model
 from tensorsmith.frontends.torch.call import as_array
-from tensorsmith.frontends.torch.importer import output_names
+from tensorsmith.frontends.torch.exporting import decompose, export, load
+from tensorsmith.frontends.torch.from_torch import output_names
 from tensorsmith.frontends.torch.interpreter import label
-from tensorsmith.frontends.torch.program import decompose, export, load
-from tensorsmith.graph.graph import Graph
-from tensorsmith.pipeline.config import Config
-from tensorsmith.pipeline.layers import LayerValues
+from tensorsmith.measure.comparison import Array, Arrays
+from tensorsmith.measure.graph_layers import LayerValues
+from tensorsmith.pipeline.configuration import Config
 from tensorsmith.pipeline.original import Original, Plugins
 from tensorsmith.runtime.dlpack import export_array
 

@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorsmith.codegen.toolchain import Toolchain
-from tensorsmith.errors import ArgumentTypeError, ShapeError, UnsupportedError, originating_in
+from tensorsmith.common.errors import (
+    ArgumentTypeError,
+    ShapeError,
+    UnsupportedError,
+    originating_in,
+)
+from tensorsmith.compiler.codegen.toolchain import Toolchain
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.graph.sizing import Sizing
+from tensorsmith.compiler.ir.build import as_index
+from tensorsmith.compiler.ir.dtype import INT64
+from tensorsmith.compiler.lang.loops import Loops
+from tensorsmith.compiler.lang.operations import Tensor
+from tensorsmith.compiler.ops.operator import Operator
 from tensorsmith.frontends.plugins import Attributes, Plugin, Results
-from tensorsmith.graph.graph import Value
-from tensorsmith.graph.sizing import Sizing
-from tensorsmith.ir.build import as_index
-from tensorsmith.ir.dtype import INT64
-from tensorsmith.lang.loops import Loops
-from tensorsmith.lang.tensor import Tensor
-from tensorsmith.ops.operator import Operator
 from tensorsmith.plugins.glue import cuda_name, entry_name
 from tensorsmith.plugins.inference import Inferred, Type, flatten, infer, request
 from tensorsmith.plugins.package import Package

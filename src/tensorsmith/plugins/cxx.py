@@ -7,8 +7,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorsmith.codegen.toolchain import Toolchain
-from tensorsmith.errors import ToolchainError, UnsupportedError
+from tensorsmith.common.errors import ToolchainError, UnsupportedError
+from tensorsmith.compiler.codegen.toolchain import Toolchain
 from tensorsmith.plugins.sealing import merge
 
 # Static objects are made when a library is loaded, before it has checked the processor. So there

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from tensorsmith.ir.dtype import DType, as_dtype
+from tensorsmith.compiler.ir.dtype import DType, as_dtype
 from tensorsmith.plugins.sources import Sources
 from tensorsmith.plugins.spec import Attribute, Spec
 

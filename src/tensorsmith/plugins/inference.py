@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorsmith.errors import Error, ExecutionError, ShapeError, UnsupportedError
-from tensorsmith.graph.graph import MOST_AXES
-from tensorsmith.ir.build import as_index
-from tensorsmith.ir.dtype import DType, as_dtype
-from tensorsmith.ir.expr import Dim, Expr, Var
-from tensorsmith.ir.sizes import Shape, normal
-from tensorsmith.ir.traverse import free_variables, substitute
+from tensorsmith.common.errors import Error, ExecutionError, ShapeError, UnsupportedError
+from tensorsmith.compiler.graph.graph import MOST_AXES
+from tensorsmith.compiler.ir.build import as_index
+from tensorsmith.compiler.ir.dtype import DType, as_dtype
+from tensorsmith.compiler.ir.expr import Dim, Expr, Var
+from tensorsmith.compiler.ir.sizes import Shape, normal
+from tensorsmith.compiler.ir.traverse import free_variables, substitute
 from tensorsmith.plugins.glue import META_TYPES, entry_name
 from tensorsmith.plugins.package import Package
 from tensorsmith.plugins.spec import Spec

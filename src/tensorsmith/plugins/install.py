@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from tensorsmith.errors import Error, FileError, MissingFileError, UnsupportedError, accessing
-from tensorsmith.files import open_file
+from tensorsmith.common.errors import FileError, MissingFileError, UnsupportedError, accessing
+from tensorsmith.common.files import open_file, require_writable
+from tensorsmith.compiler.codegen.cache import content_key
 from tensorsmith.plugins.package import Package
 from tensorsmith.plugins.sources import write_files
 
@@ -21,33 +23,32 @@ _MANIFEST = "plugins.json"
 
 def install(folder: Path, spec: Mapping[str, Any], package: Package) -> None:
     """Functions cannot be stored, so only their names are."""
+    files = {f"src/{name}": contents for name, contents in package.sources.files.items()}
+    files |= {f"include/{name}": contents for name, contents in package.headers().items()}
     manifest = {
         "version": _VERSION,
         "externs_dir": str(Path("src", package.sources.externs)),
         "operators": {name: one for name, one in spec.items() if not callable(one)},
         "functions": [name for name, one in spec.items() if callable(one)],
+        "files": {name: content_key(contents) for name, contents in files.items()},
     }
-    files = {f"src/{name}": contents for name, contents in package.sources.files.items()}
-    files |= {f"include/{name}": contents for name, contents in package.headers().items()}
-    if not _is_installation(folder):
-        _require_no_loss(folder, {**files, _MANIFEST: b""})
-    text = json.dumps(manifest, indent=2, default=_plain)
-    write_files(folder, files | {_MANIFEST: f"{text}\n".encode()})
+    files[_MANIFEST] = f"{json.dumps(manifest, indent=2, default=_plain)}\n".encode()
+    present = {name for name in files if (folder / name).is_file()}
+    with accessing(folder):
+        changed = {name for name in present if (folder / name).read_bytes() != files[name]}
+    require_writable(side={folder / name: partial(_is_installed, folder, name) for name in changed})
+    write_files(folder, {name: files[name] for name in files if name not in present - changed})
 
 
-def _is_installation(folder: Path) -> bool:
+def _is_installed(folder: Path, name: str, file: BinaryIO) -> bool:
+    """Whether `file` is as an earlier `install` wrote it, and not added or edited since."""
     try:
-        read_installed(folder)
-    except Error:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if name == _MANIFEST:
+            return {"version", "externs_dir", "operators"} <= set(manifest)
+        return bool(manifest["files"][name] == content_key(file.read()))
+    except (OSError, ValueError, KeyError, TypeError):
         return False
-    return True
-
-
-def _require_no_loss(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, contents in files.items():
-        with accessing(path := folder / name):
-            if path.is_file() and path.read_bytes() != contents:
-                raise FileError(f"installing would replace {path}", hint="use an empty folder")
 
 
 def _plain(item: Any) -> Any:

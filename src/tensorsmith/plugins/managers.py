@@ -7,13 +7,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from tensorsmith.errors import (
+from tensorsmith.common.errors import (
     MissingPackageError,
     UnknownNameError,
     UnsupportedError,
 )
-from tensorsmith.fields import Field, suggest
-from tensorsmith.plugins.operators import PluginOperator
+from tensorsmith.common.fields import Field, suggest
+from tensorsmith.plugins.plugin_operator import PluginOperator
 
 FRAMEWORKS = ("tensorsmith", "torch", "tensorflow")
 

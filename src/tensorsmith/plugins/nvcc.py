@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorsmith.codegen.toolchain import Toolchain
-from tensorsmith.errors import ToolchainError, UnsupportedError
-from tensorsmith.target import this_machine
+from tensorsmith.common.errors import ToolchainError, UnsupportedError
+from tensorsmith.common.target import this_machine
+from tensorsmith.compiler.codegen.toolchain import Toolchain, run_tool
 
 _FLAGS = """-O2 -w -DPLUGIN_ENABLE_CUDA -ccbin g++
 -Xcompiler -fPIC,-fvisibility=hidden,-ffunction-sections,-fdata-sections"""
@@ -62,20 +61,4 @@ class Nvcc:
         return path
 
     def _run(self, *command: str) -> str:
-        try:
-            done = subprocess.run(
-                command,
-                cwd=self._folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                check=False,
-            )
-        except OSError as error:
-            raise ToolchainError(f"cannot run {command[0]}: {error.strerror}") from None
-        log = done.stdout.decode(errors="replace")
-        if done.returncode:
-            raise ToolchainError(
-                f"`{command[0]}` failed with status {done.returncode}: {log[:4000]}"
-            )
-        return log
+        return run_tool(command, command[0], self._folder)

@@ -9,23 +9,23 @@ import ctypes
 import os
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
-from tensorsmith.codegen.cache import content_key, scratch_folder
-from tensorsmith.codegen.linkers import link_shared
-from tensorsmith.codegen.toolchain import RUNTIME, Toolchain
-from tensorsmith.errors import ToolchainError, accessing
-from tensorsmith.files import StrPath
+from tensorsmith.common.errors import ToolchainError
+from tensorsmith.common.files import StrPath
+from tensorsmith.common.target import Target
+from tensorsmith.compiler.codegen.cache import content_key, scratch_folder
+from tensorsmith.compiler.codegen.linkers import link_shared
+from tensorsmith.compiler.codegen.toolchain import RUNTIME, Toolchain
 from tensorsmith.plugins.cxx import Clang
 from tensorsmith.plugins.glue import attribute_headers, glue_source
 from tensorsmith.plugins.nvcc import Nvcc, has_nvcc
 from tensorsmith.plugins.sealing import merge
 from tensorsmith.plugins.sources import Sources, write_files
 from tensorsmith.plugins.spec import Spec
-from tensorsmith.target import Target
+from tensorsmith.runtime.cores import build_pool
 
 _HERE = Path(__file__).parent
 _INCLUDES = (_HERE / "include", _HERE / "support", RUNTIME / "include")
@@ -76,7 +76,7 @@ class Package:
 
     @contextmanager
     def _linked(self, device: str) -> Iterator[Path]:
-        with accessing("the build folder", "write to"), scratch_folder() as folder:
+        with scratch_folder() as folder:
             toolchain = Toolchain(Target(device), folder)
             files = [self.object_for(toolchain, device), *self.libraries_for(toolchain, device)]
             with self._reporting(toolchain, "link", device):
@@ -98,7 +98,7 @@ class Package:
         options = [f"-I{folder}" for folder in (*_INCLUDES, self.key, externs)]
         with (
             self._reporting(toolchain, "compile", device),
-            ThreadPoolExecutor(os.cpu_count()) as pool,
+            build_pool() as pool,
         ):
             list(pool.map(compiler.compile, sources, [options] * len(sources), objects))
         parts: list[StrPath] = [*objects, *self._files("lib"), *compiler.archives()]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorsmith.codegen.toolchain import Toolchain
-from tensorsmith.files import StrPath
+from tensorsmith.common.files import StrPath
+from tensorsmith.compiler.codegen.toolchain import Toolchain
 
 _SECTION = np.dtype(
     [

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorsmith.errors import ArgumentError, accessing, originating_in
-from tensorsmith.files import open_file, replacing
+from tensorsmith.common.errors import ArgumentError, accessing, originating_in
+from tensorsmith.common.files import open_file, replacing
 from tensorsmith.plugins.spec import Spec
 
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\n\0]+)[">]', re.MULTILINE)

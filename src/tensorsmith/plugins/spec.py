@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, originating_in
-from tensorsmith.fields import Field, suggest
-from tensorsmith.ir.dtype import DType, as_dtype
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, originating_in
+from tensorsmith.common.fields import Field, suggest
+from tensorsmith.compiler.ir.dtype import DType, as_dtype
 
 _IDENTIFIER = r"[A-Za-z][A-Za-z0-9_]*"
 # The methods of a manager.

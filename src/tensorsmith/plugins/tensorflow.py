@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensorsmith.errors import Error, ShapeError
-from tensorsmith.integrations.tensorflow.module import Module, as_op_error
-from tensorsmith.plugins.operators import PluginOperator, Types
+from tensorsmith.common.errors import Error, ShapeError
+from tensorsmith.integrations.tensorflow.op_module import Module, as_op_error
+from tensorsmith.plugins.plugin_operator import PluginOperator, Types
 
 
 def adapt(operator: PluginOperator) -> Callable[..., Any]:

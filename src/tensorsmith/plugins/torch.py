@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 import torch
 
-from tensorsmith.errors import ArgumentError, Error, UnsupportedError
+from tensorsmith.common.errors import ArgumentError, Error, UnsupportedError
 from tensorsmith.frontends.plugins import apply_plugin
 from tensorsmith.frontends.torch.call import CONVERTERS, Call
 from tensorsmith.integrations.libraries import also
 from tensorsmith.integrations.torch.calls import Caller
-from tensorsmith.integrations.torch.operators import PLAIN_CPU, below_autograd
-from tensorsmith.plugins.operators import PluginOperator, Types
+from tensorsmith.integrations.torch.dispatcher import PLAIN_CPU, below_autograd, refuse_tangents
+from tensorsmith.plugins.plugin_operator import PluginOperator, Types
 
 _LIBRARY = torch.library.Library("tensorsmith_plugins", "FRAGMENT")  # type: ignore[no-untyped-call]
 _MOST_SHAPES = 256
@@ -103,6 +103,7 @@ def _register(name: str, operator: PluginOperator) -> None:
 
     def dispatch(keys: Any, inputs: Sequence[torch.Tensor], attributes: str) -> Any:
         """Unlike `register_autograd`'s kernel, this spares a plain call a second dispatch."""
+        refuse_tangents(f"the plugin {operator.name}", inputs)
         if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
             return list(WithoutGradient.apply(keys, attributes, *inputs))  # type: ignore[no-untyped-call]
         if keys.raw_repr() == PLAIN_CPU:

@@ -22,20 +22,20 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Report:
-    """`outputs` has each output's error on the calibration data. Sizes and times have an entry for
-    the model as it was, "float32", and one for the result, "int8". `seconds` is None for a library
-    that cannot run here."""
+    """`outputs` has each output's error on samples that were held out of calibration, or None if
+    there was only one. Sizes and times have an entry for the model as it was, "float32", and one
+    for the result, "int8". `seconds` is None for a library that cannot run here."""
 
-    outputs: Mapping[str, float]
+    outputs: Mapping[str, float | None]
     weight_bytes: Mapping[str, int]
     library_bytes: Mapping[str, int]
     seconds: Mapping[str, float] | None
     layers: Sequence[Verdict]
 
     @property
-    def error(self) -> float:
+    def error(self) -> float | None:
         """The largest error of any output."""
-        return max(self.outputs.values())
+        return max((x for x in self.outputs.values() if x is not None), default=None)
 
     def as_dict(self) -> dict[str, Any]:
         return {"version": _VERSION, "error": self.error, **asdict(self)}
@@ -43,11 +43,11 @@ class Report:
     def __str__(self) -> str:
         reasons = Counter(layer.reason for layer in self.layers)
         kept = [f"{count} float32 ({reason})" for reason, count in reasons.items() if reason]
-        errors = (f"{error:.2%} in {name!r}" for name, error in self.outputs.items())
+        errors = (f"{x:.2%} in {name!r}" for name, x in self.outputs.items() if x is not None)
         return "\n".join(
             [
                 f"layers   {', '.join([f'{reasons[None]} int8', *kept])}",
-                f"error    {', '.join(errors)}",
+                f"error    {', '.join(errors) or 'not measured: that takes a second sample'}",
                 f"weights  {_change(self.weight_bytes, 1e-6, 'MB')}",
                 f"library  {_change(self.library_bytes, 1e-6, 'MB')}",
                 f"time     {_change(self.seconds, 1e3, 'ms') if self.seconds else 'not measured'}",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.rpc import limits
 
 LOOPBACK = "127.0.0.1"
@@ -39,8 +39,8 @@ class Address(NamedTuple):
 
 def parse_address(text: str) -> Address:
     try:
-        parts = urlsplit(text if "://" in text else f"tcp://{text}")
-        scheme, host, port = parts.scheme, parts.hostname, parts.port
+        parts = urlsplit(text if "://" in text else f"tcp://{text}", allow_fragments=False)
+        scheme, host, port = parts.scheme, _as_written(parts), parts.port
     except ValueError as error:
         raise ArgumentError(f"cannot read the address {text!r}: {error}", hint=_FORMS) from None
     user, key = parts.username and unquote(parts.username), unquote(parts.path[1:])
@@ -50,13 +50,18 @@ def parse_address(text: str) -> Address:
     if scheme not in _DEFAULT_PORTS or not host or is_misplaced or not is_plain or parts.password:
         shown = text.replace(parts.password, "...") if parts.password else text
         raise ArgumentError(f"cannot read the address {shown!r}", hint=_FORMS)
-    options = dict(parse_qsl(parts.query, keep_blank_values=True))
+    options = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
     known = (*_OPTIONS, "python") if scheme == "ssh" else _OPTIONS
     if unknown := options.keys() - known:
         hint = f"the options of {scheme}:// are {', '.join(known)}"
         raise ArgumentError(f"the address has no option {min(unknown)!r}", hint=hint)
     port = _DEFAULT_PORTS[scheme] if port is None else port
     return Address(scheme, user, host, port, check_key(key), options)
+
+
+def _as_written(parts: SplitResult) -> str:
+    """`hostname` is in lower case, which misses a `Host MyBoard` in the settings of ssh."""
+    return parts.netloc.rpartition("@")[2].removeprefix("[")[: len(parts.hostname or "")]
 
 
 def parse_endpoint(text: str, default_port: int) -> Endpoint:

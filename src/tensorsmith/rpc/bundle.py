@@ -10,7 +10,7 @@ from pathlib import Path
 from tensorsmith._version import __version__
 
 _ROOT = Path(__file__).parents[2]
-_MAIN = "tensorsmith.rpc.server.main"
+_MAIN = "tensorsmith.rpc.server.entry_point"
 
 # An older Python must get as far as the test of its version.
 _HEAD = f'''\

@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from io import FileIO
 
-from tensorsmith.errors import ArgumentError, RemoteError, RemoteTimeoutError
+from tensorsmith.common.errors import ArgumentError, RemoteError, RemoteTimeoutError
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.addresses import Endpoint
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from tensorsmith import errors
+from tensorsmith.common import errors
 from tensorsmith.rpc.packets import I32, U64, Code, blob, frame, sequence
 
 # TVM's clients know an expired session by this name.

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorsmith.errors import RemoteError
+from tensorsmith.common.errors import RemoteError
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.channel import Channel, MalformedError
 

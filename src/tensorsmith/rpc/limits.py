@@ -1,4 +1,4 @@
-"""How much a peer may send, and how long it may take. docs/remote.md states these."""
+"""How much a peer may send, and how long it may take. docs/reference/rpc.md states these."""
 
 GREETING_BYTES = 1024
 KEY_CHARACTERS = 200

@@ -13,20 +13,27 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from tensorsmith.errors import ArgumentError, Error, RemoteError
+from tensorsmith.common.errors import ArgumentError, Error, RemoteError
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.addresses import Endpoint
 from tensorsmith.rpc.channel import Channel, over_tcp, reason
+from tensorsmith.rpc.users import Users
 
 log = logging.getLogger("tensorsmith.rpc")
 
+# All that a client can be told, since who is refused hears nothing.
+MAY_BE_REFUSED = "its log may say that it needs --allow for this machine, or --allow-user"
 _LOOPBACK_NETWORKS = ("127.0.0.0/8", "::1")
 
 
 class Door:
-    """A listening socket that lets in only the networks in `allow`, by default loopback."""
+    """A listening socket that lets in only the networks in `allow`, by default loopback, and from
+    this machine only its own user and `users`."""
 
-    def __init__(self, host: str, port: int, allow: Sequence[str] = ()) -> None:
+    def __init__(
+        self, host: str, port: int, allow: Sequence[str] = (), users: Sequence[str] = ()
+    ) -> None:
+        self._users = Users(users)
         names = [name.strip() for option in allow for name in option.split(",")]
         try:
             self._networks = [ipaddress.ip_network(name) for name in names or _LOOPBACK_NETWORKS]
@@ -66,11 +73,15 @@ class Door:
             time.sleep(0.1)  # It stays in the queue, so the caller would spin.
             return None
         peer = Endpoint(host, port)
-        if self.allows(host):
-            return over_tcp(connection, str(peer)), peer
-        log.warning("refused %s, which --allow does not name", peer)
-        connection.close()
-        return None
+        try:
+            if not self.allows(host):
+                raise RemoteError("--allow does not name it")
+            self._users.check(connection)
+        except RemoteError as error:
+            log.warning("refused %s: %s", peer, error)
+            connection.close()
+            return None
+        return over_tcp(connection, str(peer)), peer
 
     def announce(self) -> None:
         print(f"listening on {self.endpoint}", flush=True)

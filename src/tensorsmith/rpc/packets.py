@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import Any, BinaryIO, NamedTuple
 
-from tensorsmith.errors import ArgumentTypeError, RemoteError
+from tensorsmith.common.errors import ArgumentTypeError, RemoteError
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.channel import Channel, MalformedError
 

@@ -9,12 +9,12 @@ import time
 from enum import IntEnum
 from typing import Any
 
-from tensorsmith.errors import RemoteError
+from tensorsmith.common.errors import RemoteError
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.addresses import Endpoint
 from tensorsmith.rpc.channel import Channel, MalformedError, dial
 from tensorsmith.rpc.greetings import WORD
-from tensorsmith.rpc.listening import log
+from tensorsmith.rpc.listening import MAY_BE_REFUSED, log
 
 MAGIC = WORD.pack(0x2F271)
 SUCCESS, FAILURE = 0, -1
@@ -57,7 +57,7 @@ def dial_tracker(place: Endpoint) -> Channel:
             return channel
     except RemoteError as error:
         channel.close()
-        error.hint = "it may be no tracker, or its --allow may not name this machine"
+        error.hint = f"it may be no tracker, or {MAY_BE_REFUSED}"
         raise
     channel.close()
     raise MalformedError(f"{place} is not a tracker")
@@ -101,10 +101,8 @@ class Listing:
             if isinstance(offers, list) and self.match in offers:
                 self._last_open = time.monotonic()
             elif self.is_free and (self.match is None or self._is_unclaimed()):
-                self.match, self._last_open = (
-                    f"{self._key}:{secrets.token_hex(8)}",
-                    time.monotonic(),
-                )
+                self.match = f"{self._key}:{secrets.token_hex(8)}"
+                self._last_open = time.monotonic()
                 self._tell(Request.OFFER, self._key, (self._port, self.match), self._host)
             self._complaint = ""
         except RemoteError as error:

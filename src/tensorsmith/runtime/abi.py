@@ -11,7 +11,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_int64, c_size_t, c_u
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from tensorsmith import errors
+from tensorsmith.common import errors
 
 if TYPE_CHECKING:
     import numpy as np

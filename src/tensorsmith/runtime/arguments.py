@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.abi import numpy_dtype
+from tensorsmith.runtime.autograd import is_torch, note_write
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.dlpack import Capsule, current_stream, gpu_of
@@ -95,9 +96,13 @@ class Arguments:
 
     def _tensor(self, item: Any, parameter: Parameter, *, is_output: bool) -> int:
         label = f"{'output' if is_output else 'input'} {parameter.name!r}"
+        if type(item) is Tensor:
+            item = item._argument()
         if isinstance(item, GpuTensor):
             if is_output and item._memory.is_read_only:
                 raise ArgumentError(f"{label} is read-only")
+            if is_output:
+                item._note_write()
             self._alive.append(item)
             return ctypes.addressof(item._memory.use_on(self.stream))
         if not isinstance(item, np.ndarray):
@@ -119,9 +124,11 @@ class Arguments:
 
     def _from_dlpack(self, item: Any, label: str, *, is_output: bool) -> int:
         in_cuda = self._streams and (gpu_of(item) or (abi.CPU,))[0] == abi.CUDA
-        capsule = Capsule.of(item, label, self.stream if in_cuda else None)
+        capsule = Capsule.of(item, label, self.stream if in_cuda else None, must_share=is_output)
         if is_output and capsule.is_read_only:
             raise ArgumentError(f"{label} is read-only")
+        if is_output and is_torch(item):
+            note_write(item)
         self._alive.append(capsule)
         return ctypes.addressof(capsule.tensor)
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorsmith.runtime import abi
+from tensorsmith.runtime.autograd import note_write
 from tensorsmith.runtime.dlpack import describer_of
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.outputs import new_output
@@ -63,7 +64,7 @@ def builtin(instance: Instance, function: int, output_dtypes: Sequence[str]) -> 
 
 def introduce_torch(instance: Instance) -> None:
     """Have the library's built-ins take the tensors of PyTorch, which has been imported."""
-    torch, address = sys.modules["torch"], instance.library.extension(b"torch.1")
+    torch, address = sys.modules["torch"], instance.library.extension(b"torch.2")
     if address and sys.implementation.name == "cpython" and (read := describer_of(torch.Tensor)):
-        objects = (torch.Tensor.is_neg, False, torch.Tensor, torch.nn.Parameter)
+        objects = (torch.Tensor.is_neg, False, note_write, torch.Tensor, torch.nn.Parameter)
         (c_void_p * (1 + len(objects))).from_address(address)[:] = [read, *map(id, objects)]

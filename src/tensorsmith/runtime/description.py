@@ -6,18 +6,20 @@ import json
 import mmap
 import os
 import struct
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
-from tensorsmith.errors import LibraryError, accessing
-from tensorsmith.files import StrPath, identify
-from tensorsmith.runtime.formats import whole_length
+from tensorsmith.common.errors import LibraryError, accessing
+from tensorsmith.common.files import StrPath, identify, is_native
+from tensorsmith.runtime.native_headers import layout_of
 
 FORMAT_VERSION = 1
 MAGIC = b"\x89tensorsmith\r\n\x1a\n"
 # The magic, the format version, the length of the JSON that follows, and the length of the file.
 HEADER = struct.Struct("<16sIIQ")
+_AGAIN = "copy or compile it again"
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,8 @@ class Signature:
     name: str
     parameters: tuple[Parameter, ...]
     is_output: tuple[bool, ...]
+    state: Mapping[str, str] = field(default_factory=dict)
+    in_place: Sequence[str] = ()
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:
@@ -65,8 +69,8 @@ def signatures(description: dict[str, Any]) -> dict[str, Signature]:
         items = [(item, False) for item in function["inputs"]] + outputs
         items.sort(key=lambda pair: pair[0]["position"])
         parameters = tuple(_parameter(item) for item, _ in items)
-        name = function["name"]
-        result[name] = Signature(name, parameters, tuple(out for _, out in items))
+        name, state = function["name"], (function.get("state", {}), function.get("in_place", ()))
+        result[name] = Signature(name, parameters, tuple(out for _, out in items), *state)
     return result
 
 
@@ -81,10 +85,12 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
     if size == 0:
         raise LibraryError(f"{label} is empty")
     with accessing(label), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        needed = whole_length(data)
-        if needed is None:
+        layout = layout_of(data)
+        if layout is None:
             raise _foreign(label, data[:512])
-        start = data.find(MAGIC)
+        needed, last, start = layout.length, layout.last, data.find(MAGIC)
+        if last and not any(data[last.start : last.stop]):
+            raise LibraryError(f"{label} is damaged: it ends in zeros", hint=_AGAIN)
         if start < 0 and size >= needed:
             raise _foreign(label, data[:512], by_tvm=data.find(b"__tvm_") >= 0)
         has_header = 0 <= start <= size - HEADER.size
@@ -94,7 +100,7 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
         if not has_header or not is_whole:
             raise LibraryError(
                 f"{label} is cut short: it has {size:,} of {max(needed, recorded):,} bytes",
-                hint="copy or compile it again",
+                hint=_AGAIN,
             )
         text = data[start + HEADER.size : start + HEADER.size + length]
     if version > FORMAT_VERSION:
@@ -107,6 +113,12 @@ def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:
         if signatures(description) and description["target"]["triple"]:
             return description
     raise LibraryError(f"{label} is damaged: its description cannot be read")
+
+
+def is_library(file: BinaryIO) -> bool:
+    """Whether `file`, which is not empty, is one of ours, whole or not."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return is_native(data[:4]) and data.find(MAGIC) >= 0
 
 
 def _foreign(label: StrPath, head: bytes, *, by_tvm: bool = False) -> LibraryError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorsmith.errors import (
+from tensorsmith.common.errors import (
     ArgumentError,
     ExecutionError,
 )

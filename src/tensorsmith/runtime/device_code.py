@@ -8,8 +8,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorsmith.errors import ArgumentError, LibraryError
-from tensorsmith.files import StrPath, open_file
+from tensorsmith.common.errors import ArgumentError, LibraryError
+from tensorsmith.common.files import StrPath, open_file
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.description import MAGIC
 from tensorsmith.runtime.loader import Instance

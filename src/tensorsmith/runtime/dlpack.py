@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError
+from tensorsmith.common.errors import ArgumentTypeError
 from tensorsmith.runtime import abi
+from tensorsmith.runtime.autograd import is_torch
 
 _VERSION = (1, 0)
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2
+# Memory that a GPU's driver allocated, and that the host can address.
+_CUDA_PINNED, _ROCM_PINNED, _CUDA_MANAGED = 3, 11, 13
 _DEFAULT_STREAM = 1  # DLPack's name for CUDA's null stream
 
 
@@ -61,13 +64,17 @@ def describer_of(kind: type) -> int | None:
     return table.describe if table else None
 
 
-def gpu_of(item: Any) -> tuple[int, int] | None:
-    """The type and index of the GPU that `item` says it is on, if any."""
+def _device_of(item: Any) -> tuple[int, int]:
     with suppress(AttributeError, BufferError, RuntimeError, TypeError, ValueError):
         device_type, index = item.__dlpack_device__()
-        if device_type in abi.GPUS:
-            return int(device_type), int(index)
-    return None
+        return int(device_type), int(index)
+    return abi.CPU, 0
+
+
+def gpu_of(item: Any) -> tuple[int, int] | None:
+    """The type and index of the GPU that `item` says it is on, if any."""
+    device = _device_of(item)
+    return device if device[0] in abi.GPUS else None
 
 
 def current_stream(item: Any, index: int) -> int | None:
@@ -91,35 +98,63 @@ class Capsule:
         self._capsule = capsule
         name = _name(capsule)
         address = _pointer(capsule, name)
-        self.is_read_only = False
+        self._flags = 0
         if name == b"dltensor_versioned":
             managed = _Versioned.from_address(address)
+            if (major := managed.version[0]) != _VERSION[0]:
+                raise BufferError(f"it has DLPack version {major}, expected {_VERSION[0]}")
             self.tensor: abi.Tensor = managed.tensor
-            self.is_read_only = bool(managed.flags & _READ_ONLY)
-        else:
+            self._flags = managed.flags
+        elif name == b"dltensor":
             self.tensor = abi.Tensor.from_address(address)
+        else:
+            raise BufferError(f"its capsule is named {name!r}: it is used up, or holds no tensor")
+        self.is_read_only = bool(self._flags & _READ_ONLY)
 
     @classmethod
-    def of(cls, item: Any, label: str, stream: int | None = None) -> Capsule:
+    def of(
+        cls, item: Any, label: str, stream: int | None = None, *, must_share: bool = False
+    ) -> Capsule:
         """With a CUDA `stream`, the producer makes the data ready for that stream."""
         if not hasattr(item, "__dlpack__"):
             raise ArgumentTypeError(f"{label} must be an array, got {type(item).__name__}")
         if getattr(item, "requires_grad", False):
             item = item.detach()
         try:
-            # torch negates some views lazily, and leaves that out of their capsules.
-            if hasattr(item, "is_neg") and item.is_neg():
-                raise BufferError("it is a negated view; call resolve_neg() on it")
-            options = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
-            # torch shares only the tensors of its current device.
-            in_torch = getattr(item, "is_cuda", False) and "torch" in sys.modules
-            with sys.modules["torch"].cuda.device_of(item) if in_torch else nullcontext():
-                try:
-                    return cls(item.__dlpack__(max_version=_VERSION, **options))
-                except TypeError:
-                    return cls(item.__dlpack__(**options))
+            self = cls._exported(item, stream)
+            if must_share and self._is_copy_of(item, stream):
+                raise BufferError("its producer gives a copy, not its own memory")
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise ArgumentTypeError(f"{label} cannot be shared through DLPack: {error}") from None
+        if self.tensor.device.type in (_CUDA_PINNED, _ROCM_PINNED, _CUDA_MANAGED):
+            self.tensor.device = abi.Device(abi.CPU)
+        return self
+
+    @classmethod
+    def _exported(cls, item: Any, stream: int | None) -> Capsule:
+        # torch negates some views lazily, and leaves that out of their capsules.
+        if hasattr(item, "is_neg") and item.is_neg():
+            raise BufferError("it is a negated view; call resolve_neg() on it")
+        options = {} if stream is None else {"stream": stream or _DEFAULT_STREAM}
+        # Asked for managed memory on the host, its producer first waits for the GPU.
+        place = {"dl_device": (abi.CPU, 0)} if _device_of(item)[0] == _CUDA_MANAGED else {}
+        # torch shares only the tensors of its current device.
+        in_torch = getattr(item, "is_cuda", False) and "torch" in sys.modules
+        with sys.modules["torch"].cuda.device_of(item) if in_torch else nullcontext():
+            try:
+                return cls(item.__dlpack__(max_version=_VERSION, **place, **options))
+            except TypeError:
+                return cls(item.__dlpack__(**options))
+
+    def _is_copy_of(self, item: Any, stream: int | None) -> bool:
+        """Not every producer flags its copies, but two that are alive lie in different places."""
+        if is_torch(item) or 0 in self.tensor.shape[: self.tensor.ndim]:
+            return False
+        return bool(self._flags & _COPIED) or self._start != self._exported(item, stream)._start
+
+    @property
+    def _start(self) -> int:
+        return int((self.tensor.data or 0) + self.tensor.byte_offset)
 
     def __dlpack__(self, **_options: Any) -> Any:
         return self._capsule
@@ -128,9 +163,9 @@ class Capsule:
 # NumPy has no bfloat16 of its own, so such tensors pass through it as uint16.
 
 
-def import_array(item: Any) -> NDArray[Any]:
+def import_array(item: Any, *, must_share: bool = False) -> NDArray[Any]:
     """The memory of `item`, as an array."""
-    capsule = Capsule.of(item, "the tensor")
+    capsule = Capsule.of(item, "the tensor", must_share=must_share)
     name = abi.dtype_name(capsule.tensor.dtype)
     if name == "bfloat16":
         capsule.tensor.dtype.code = abi.TYPE_CODES["uint"]

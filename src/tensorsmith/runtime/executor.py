@@ -8,12 +8,12 @@ import json
 import threading
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from tensorsmith.errors import ArgumentTypeError, UnknownNameError
+from tensorsmith.common.errors import ArgumentTypeError, LibraryError, UnknownNameError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.device import Device
@@ -23,6 +23,11 @@ from tensorsmith.runtime.module import Module
 from tensorsmith.runtime.params import Params, contents
 from tensorsmith.runtime.registry import register_global_func
 from tensorsmith.runtime.tensor import GpuTensor, tensor
+
+_CreateOver = ctypes.CFUNCTYPE(
+    *(ctypes.c_int32, ctypes.POINTER(abi.Library), ctypes.c_void_p, ctypes.c_char_p),
+    *(ctypes.c_size_t, abi.Device, ctypes.POINTER(ctypes.c_void_p)),
+)
 
 
 class GraphExecutor:
@@ -40,13 +45,18 @@ class GraphExecutor:
             raise ArgumentTypeError("expected a device's type and index, such as 1 and 0")
         text = graph.encode(errors="replace") if isinstance(graph, str) else graph
         drivers.claim(module._image.device)
-        self._instance = instance = module._image.instance
-        self._handle = ctypes.c_void_p()
+        self._kernels = kernels = instance = module._image.instance
+        create = instance.library.create_executor
+        if not instance.library.executor_method(0):
+            instance = _lender(module._image.device)
+            lent = _CreateOver.from_address(instance.library.extension(b"executor.1"))
+            create = partial(lent, kernels.library)
+        self._instance, self._handle = instance, ctypes.c_void_p()
         self._lock = threading.RLock()
         weakref.finalize(self, _destroy, instance, self._handle).atexit = False
         device = abi.Device(device_type, device_id)
         self._device = Device(device_type, device_id)
-        if instance.library.create_executor(instance.handle, text, len(text), device, self._handle):
+        if create(kernels.handle, text, len(text), device, self._handle):
             raise instance.error()
         names = map(instance.library.executor_method, itertools.count())
         self._methods = [name.decode() for name in itertools.takewhile(bool, names)]
@@ -114,6 +124,17 @@ class GraphExecutor:
                 return tensor(GpuTensor(own), self._device)
             value = abi.read_value(result)
             return tensor(value) if isinstance(value, np.ndarray) else value
+
+
+@cache
+def _lender(kind: str) -> Instance:
+    """Runs the graphs that users write over a library which holds no executor."""
+    if instance := drivers.bare_library(kind):
+        return instance
+    raise LibraryError(
+        "this library holds no graph executor, and without the compiler there is none to lend it",
+        hint="export the library with `executor=True`",
+    )
 
 
 def _destroy(instance: Instance, executor: ctypes.c_void_p) -> None:

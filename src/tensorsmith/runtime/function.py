@@ -6,15 +6,15 @@ import ctypes
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError, Error
-from tensorsmith.files import StrPath
+from tensorsmith.common.errors import ArgumentTypeError, Error, UnknownNameError
+from tensorsmith.common.files import StrPath
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.arguments import Arguments
 from tensorsmith.runtime.builtin import builtin, introduce_torch
@@ -23,8 +23,11 @@ from tensorsmith.runtime.device import Device
 from tensorsmith.runtime.gpu import drivers
 from tensorsmith.runtime.loader import Instance
 from tensorsmith.runtime.registry import HOST
+from tensorsmith.runtime.session import Session
 from tensorsmith.runtime.tensor import Tensor, tensor
 from tensorsmith.runtime.timing import Plan, Timings
+
+Rooms: TypeAlias = Mapping[str, Callable[[tuple[int, ...]], NDArray[Any]]]
 
 
 class Image:
@@ -58,6 +61,7 @@ class Function:
 
     Called with its inputs and then its outputs, it fills the outputs. Called with inputs only, it
     returns new arrays: one, or a tuple of several. If an input is on a GPU, they are tensors there.
+    `state` names, for each input that is state, the output that feeds it in the next call.
     """
 
     def __init__(self, image: Image, number: int, signature: Signature) -> None:
@@ -68,6 +72,8 @@ class Function:
         self.name: str = signature.name
         self.inputs: tuple[Parameter, ...] = signature.inputs
         self.outputs: tuple[Parameter, ...] = signature.outputs
+        self.state: Mapping[str, str] = signature.state
+        self._in_place: Sequence[str] = signature.in_place
 
     def __repr__(self) -> str:
         return f"<tensorsmith.Function {self._signature}>"
@@ -77,6 +83,32 @@ class Function:
         if type(results) is not tuple:
             results = self._recover(results, arguments)
         return results[0] if len(results) == 1 else results or None
+
+    def session(self) -> Session:
+        """A new owner of this function's state, which starts as zeros, or empty where it grows."""
+        return Session(self)
+
+    def _results(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        results = self._builtin(*arguments)
+        return results if type(results) is tuple else self._recover(results, arguments)
+
+    def _by_name(self, inputs: Mapping[str, Any], but: Container[str] = ()) -> list[Any]:
+        """An argument for each input, which is None for those left out and for those in `but`."""
+        wanted = {p.name: p for p in self.inputs if p.name not in but}
+
+        def expected() -> str:
+            return f"the inputs are {', '.join(map(str, wanted.values())) or 'none'}"
+
+        if not isinstance(inputs, Mapping):
+            kind = type(inputs).__name__
+            raise ArgumentTypeError(
+                f"run takes a dict of named inputs, got {kind}", hint=expected()
+            )
+        if unknown := [name for name in inputs if name not in wanted]:
+            raise UnknownNameError(f"there is no input {unknown[0]!r}", hint=expected())
+        if missing := [name for name, p in wanted.items() if not p.optional and name not in inputs]:
+            raise UnknownNameError(f"the input {missing[0]!r} is missing", hint=expected())
+        return [inputs.get(p.name) for p in self.inputs]
 
     @cached_property
     def _builtin(self) -> Callable[..., Any]:
@@ -90,7 +122,7 @@ class Function:
             if not self._knows_torch and hasattr(sys.modules.get("torch"), "nn"):
                 self._knows_torch = True
                 introduce_torch(self._image.instance)
-            arguments = [item.__array__() if type(item) is Tensor else item for item in arguments]
+            arguments = [item._argument() if type(item) is Tensor else item for item in arguments]
             arguments = self._with_defaults(arguments)
             verdict = self._builtin(*arguments)
         if verdict is None:
@@ -113,15 +145,21 @@ class Function:
         sides = (iter(inputs), iter(outputs))
         return [next(sides[is_output]) for is_output in self._signature.is_output]
 
-    def _call(self, given: Sequence[Any]) -> tuple[Any, ...]:
-        """The general route, which takes any tensor. Gives the outputs that it allocated."""
+    def _call(self, given: Sequence[Any], rooms: Rooms | None = None) -> tuple[Any, ...]:
+        """The general route, which takes any tensor. Gives the outputs that it allocated, or
+        that `rooms` did, given their shapes."""
         signature, instance = self._signature, self._image.instance
         results: dict[int, Any] = {}
 
         def allocate(_user: int, output: int, _dtype: Any, ndim: int, shape: Any) -> int | None:
-            dtype = abi.numpy_dtype(self.outputs[output].dtype)
+            parameter, sizes = self.outputs[output], tuple(shape[:ndim])
             try:
-                results[output], address = arguments.new_output(tuple(shape[:ndim]), dtype)
+                if rooms and parameter.name in rooms:
+                    results[output] = rooms[parameter.name](sizes)
+                    return int(results[output].ctypes.data)
+                results[output], address = arguments.new_output(
+                    sizes, abi.numpy_dtype(parameter.dtype)
+                )
             except (Error, MemoryError, ValueError):
                 return None
             return address

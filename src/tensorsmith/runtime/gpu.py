@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tensorsmith.errors import ExecutionError, LibraryError, OutOfMemoryError, ToolchainError
+from tensorsmith.common.errors import ExecutionError, LibraryError, OutOfMemoryError, ToolchainError
 from tensorsmith.runtime import abi, dlpack
 from tensorsmith.runtime.gpu_driver import Driver, require_driver
 from tensorsmith.runtime.loader import Instance
@@ -56,14 +56,19 @@ class Drivers:
                     self._chosen[device_type] = Driver(instance, instance.devices)
         return self._chosen[device_type]
 
+    def bare_library(self, kind: str) -> Instance | None:
+        """None without the compiler."""
+        with suppress(ImportError, ToolchainError):
+            return self.build(kind).instance if self.build else None
+        return None
+
     def _load(self, kind: str) -> Instance:
         require_driver(kind)
         for library in [one for one, offered in self._offered.items() if offered == kind]:
             with suppress(LibraryError):  # It may be for another machine.
                 return library.instance
-        with suppress(ImportError, ToolchainError):
-            if self.build:
-                return self.build(kind).instance
+        if instance := self.bare_library(kind):
+            return instance
         raise LibraryError(
             f"without the compiler, only a library that was compiled for {kind} can reach {kind}",
             hint="load one first",
@@ -83,9 +88,9 @@ class Memory:
         self._stream = 0 if owner else None  # where work on it may be pending
 
     @classmethod
-    def share(cls, source: Any) -> Memory:
-        in_cuda = source.__dlpack_device__()[0] == abi.CUDA
-        capsule = dlpack.Capsule.of(source, "the tensor", 0 if in_cuda else None)
+    def share(cls, source: Any, *, must_share: bool = False) -> Memory:
+        stream = 0 if source.__dlpack_device__()[0] == abi.CUDA else None
+        capsule = dlpack.Capsule.of(source, "the tensor", stream, must_share=must_share)
         return cls(capsule.tensor, capsule)
 
     @classmethod

@@ -9,7 +9,7 @@ import ctypes
 import os
 from contextlib import suppress
 
-from tensorsmith.errors import ExecutionError
+from tensorsmith.common.errors import ExecutionError
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.loader import Instance, recorded_error
 

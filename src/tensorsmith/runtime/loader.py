@@ -12,10 +12,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from tensorsmith.errors import ArgumentError, Error, ExecutionError, LibraryError
-from tensorsmith.files import StrPath
+from tensorsmith.common.errors import ArgumentError, Error, ExecutionError, LibraryError
+from tensorsmith.common.files import StrPath
+from tensorsmith.common.target import this_machine
 from tensorsmith.runtime import abi
-from tensorsmith.target import this_machine
 
 
 class Host(NamedTuple):

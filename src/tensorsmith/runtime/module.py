@@ -9,15 +9,23 @@ from typing import Any, BinaryIO, NoReturn
 
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, UnknownNameError
-from tensorsmith.files import StrPath, open_file, replacing
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, UnknownNameError
+from tensorsmith.common.files import FilesRead, StrPath, job, open_file, replacing
 from tensorsmith.runtime import abi, device_code
 from tensorsmith.runtime.description import signatures
 from tensorsmith.runtime.device import Device, cpu, require_local
 from tensorsmith.runtime.device_code import Code
 from tensorsmith.runtime.function import Function, Image
 from tensorsmith.runtime.params import Params, contents
+from tensorsmith.runtime.session import Session
 from tensorsmith.runtime.timing import Plan, Timings
+
+# Suffixes that promise something else than a shared library, or one for certain systems.
+_EMBEDDABLE = "a c lib o obj"
+_OTHER_FORMATS = """bc cc cl cpp csv cu cubin cxx exe gguf gz h h5 hpp html js json jsonl ll metal
+metallib npy npz onnx params pb pkl pt pt2 pth ptx py rs s safetensors tar tflite tgz txt weights
+whl zip"""
+_SYSTEMS = {"dll": ("windows-gnu",), "dylib": ("macos", "ios"), "wasm": ("wasi",)}
 
 
 class Module:
@@ -27,6 +35,7 @@ class Module:
 
     def __init__(self, file: BinaryIO, label: StrPath, threads: int | None = None) -> None:
         self._image = Image(file, label, threads)
+        self._read: FilesRead = {}
         numbered = enumerate(signatures(self._image.description).values())
         self._adopt([Function(self._image, number, signature) for number, signature in numbered])
 
@@ -64,24 +73,15 @@ class Module:
             arguments = [*map(inputs.__getitem__, names)] if is_plain else None
         except KeyError:
             arguments = None
-        arguments = arguments or self._in_order(inputs)
+        arguments = arguments or function._by_name(inputs)
         results = function._builtin(*arguments)
         if type(results) is not tuple:
             results = function._recover(results, arguments)
         return dict(zip(self._output_names, results))  # noqa: B905 (the keyword is slow)
 
-    def _in_order(self, inputs: Mapping[str, Any]) -> list[Any]:
-        expected = f"the inputs are {', '.join(map(str, self._entry.inputs)) or 'none'}"
-        if not isinstance(inputs, Mapping):
-            kind = type(inputs).__name__
-            raise ArgumentTypeError(f"run takes a dict of named inputs, got {kind}", hint=expected)
-        if unknown := [name for name in inputs if name not in self._input_names]:
-            raise UnknownNameError(f"there is no input {unknown[0]!r}", hint=expected)
-        if missing := [
-            p.name for p in self._entry.inputs if not p.optional and p.name not in inputs
-        ]:
-            raise UnknownNameError(f"the input {missing[0]!r} is missing", hint=expected)
-        return [inputs.get(name) for name in self._input_names]
+    def session(self) -> Session:
+        """A new owner of the entry function's state, for one stream of calls."""
+        return self._entry.session()
 
     def time_evaluator(
         self,
@@ -97,11 +97,15 @@ class Module:
         run lasts `min_repeat_ms`. Its result has `results`, `mean`, `median`, `min`, `max` and
         `std`, in seconds per call. A GPU is timed by its own clock, without copies from the host.
         """
+        device = self._timing_device(device)
+        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms), device)
+
+    def _timing_device(self, device: Device | None) -> Device:
         require_local(device)
         device, own = device or cpu(), self._image.device
         if abi.DEVICE_NAMES[device.device_type] not in ("cpu", own):
             raise ArgumentError(f"this module was compiled for {own}, and cannot run on {device}")
-        return partial(self[name]._time, Plan(number, repeat, min_repeat_ms), device)
+        return device
 
     @property
     def imported_modules(self) -> list[DeviceModule]:
@@ -126,26 +130,26 @@ class Module:
 
     def load_params(self, params: Params) -> None:
         """Give a library that was exported without weights its `.params` file: contents or path."""
-        instance, data = self._image.instance, contents(params)
+        with job() as read:
+            instance, data = self._image.instance, contents(params)
+        self._read |= read
         if instance.library.load_params(instance.handle, data, len(data)):
             raise instance.error()
 
     def export_library(self, path: StrPath) -> None:
         """Write the library to `path`. A file already there stays whole until the new one is."""
-        if os.path.splitext(path)[1] in (".a", ".c", ".lib", ".o", ".obj"):
-            raise ArgumentError(
-                f"a loaded module can be exported only as a shared library, not as {path}",
-                hint="export the module that `ts.compile` or `ts.build` returns",
-            )
+        _require_suffix(path, self._image.description["target"]["triple"])
         if self._imported and self._imported[0].data not in (c.data for c in self._device_code()):
             raise ArgumentError(
                 "a library cannot be exported with device code that was imported into it",
                 hint="save that code beside the library, and import it after loading",
             )
-        source = self._image.file.fileno()
-        with replacing(path, mode=0o777) as file:
-            while chunk := os.pread(source, 1 << 22, file.tell()):
-                file.write(chunk)
+        with job(self._read), replacing(path, mode=0o777) as file:
+            self._write_library(file, os.path.basename(path))
+
+    def _write_library(self, file: BinaryIO, name: str) -> None:
+        while chunk := os.pread(self._image.file.fileno(), 1 << 22, file.tell()):
+            file.write(chunk)
 
 
 class DeviceModule(Module):
@@ -174,7 +178,7 @@ class DeviceModule(Module):
 
     def save(self, path: StrPath, fmt: str = "") -> None:
         """Write the form that `fmt` or else the suffix names, such as "ptx", "cu" or "cl"."""
-        code = device_code.choose(self._codes, [fmt or device_code.format_of(path)])
+        code = device_code.choose(self._codes, [fmt.lower() or device_code.format_of(path)])
         with replacing(path) as file:
             file.write(code.data)
 
@@ -183,6 +187,20 @@ class _Functions(dict[str, Function]):
     def __missing__(self, name: str) -> Function:
         hint = f"the functions are {', '.join(self)}"
         raise UnknownNameError(f"there is no function {name!r}", hint=hint)
+
+
+def _require_suffix(path: StrPath, triple: str) -> None:
+    suffix = device_code.format_of(path)
+    if suffix in _EMBEDDABLE.split():
+        raise ArgumentError(
+            f"a loaded module can be exported only as a shared library, not as {path}",
+            hint="export the module that `ts.compile` or `ts.build` returns",
+        )
+    if suffix in _OTHER_FORMATS.split() or not triple.endswith(_SYSTEMS.get(suffix, triple)):
+        raise ArgumentError(
+            f"cannot write {path}: a shared library for {triple} is no .{suffix} file",
+            hint="name the right target" if suffix in _SYSTEMS else "write a .so, .a, .o or .c",
+        )
 
 
 def load_module(path: StrPath, *, threads: int | None = None) -> Module:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import math
+import mmap
 import os
 import struct
 from collections.abc import Mapping
@@ -14,8 +15,8 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, accessing, originating_in
-from tensorsmith.files import StrPath, open_file
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, accessing, originating_in
+from tensorsmith.common.files import StrPath, open_file
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.tensor import Tensor, as_array, tensor
 
@@ -25,17 +26,20 @@ Params: TypeAlias = bytes | bytearray | memoryview | StrPath
 # Holds the fingerprint of how the other tensors were packed.
 LAYOUT_RECORD = "tensorsmith.layout"
 
-_MAGIC, _RECORD_MAGIC = 0xF7E58D4F05049CB7, 0xDD5E40F096B4A13F
-_HEAD = struct.Struct("<Q8xQ")  # magic, number of names
+MAGIC, _RECORD_MAGIC = struct.pack("<Q", 0xF7E58D4F05049CB7), 0xDD5E40F096B4A13F
+_HEAD = struct.Struct("<8sQQ")  # magic, checksum or 0, number of names
 _RECORD = struct.Struct("<Q8xiiiBBH")  # magic, device type and index, rank, dtype
 _COUNT = struct.Struct("<Q")
 _MOST_AXES = 64
+# The checksum takes a field that TVM reserves and ignores, and covers all that follows.
+_CHECKSUM = slice(8, 16)
+_CHUNK_WORDS = 1 << 16
 
 
 def write_params(file: BinaryIO, params: Mapping[str, Any]) -> None:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ArgumentTypeError("expected a dict from names to arrays")
-    file.write(_HEAD.pack(_MAGIC, len(params)))
+    file.write(_HEAD.pack(MAGIC, 0, len(params)))
     for name in map(str.encode, params):
         file.write(_COUNT.pack(len(name)) + name)
     file.write(_COUNT.pack(len(params)))
@@ -50,6 +54,28 @@ def write_params(file: BinaryIO, params: Mapping[str, Any]) -> None:
         file.write(array.reshape(-1).view(np.uint8).data)
 
 
+def seal_params(file: BinaryIO) -> None:
+    """Fill in the checksum of a written file, which is open for update."""
+    file.flush()
+    with mmap.mmap(file.fileno(), 0) as data:
+        data[_CHECKSUM] = _COUNT.pack(_checksum(data))
+
+
+def has_checksum(data: bytes) -> bool:
+    return any(data[_CHECKSUM])
+
+
+def _checksum(data: bytes | mmap.mmap) -> int:
+    """Each word times an odd number of its own. C sums that as fast as it copies."""
+    total, odd = 0, np.arange(1, 2 * _CHUNK_WORDS, 2, dtype=np.uint64)
+    for at in range(_CHECKSUM.stop, len(data), 4 * _CHUNK_WORDS):
+        chunk = data[at : at + 4 * _CHUNK_WORDS]
+        words = np.frombuffer(chunk + bytes(-len(chunk) % 4), "<u4")
+        total += int(words @ odd[: len(words)])
+        odd += 2 * _CHUNK_WORDS
+    return total % 2**63 + 2**63
+
+
 def save_param_dict(params: Mapping[str, Any]) -> bytes:
     """The contents of a `.params` file that holds the arrays of `params`."""
     file = io.BytesIO()
@@ -59,9 +85,9 @@ def save_param_dict(params: Mapping[str, Any]) -> bytes:
 
 def load_param_dict(params: Params) -> dict[str, Tensor]:
     """The tensors of a `.params` file, given its contents or its path."""
-    reader = _Reader(contents(params))
-    magic, count = reader.unpack(_HEAD)
-    if magic != _MAGIC:
+    reader = _Reader(data := contents(params))
+    magic, checksum, count = reader.unpack(_HEAD)
+    if magic != MAGIC:
         raise ArgumentError("these bytes are not a .params file")
     names = [reader.name() for _ in range(count)]
     if (tensors := reader.unpack(_COUNT)[0]) != count:
@@ -72,6 +98,8 @@ def load_param_dict(params: Params) -> dict[str, Tensor]:
             result[name] = reader.tensor()
     if reader.rest:
         raise ArgumentError(f"the .params file has {len(reader.rest)} bytes after its last tensor")
+    if checksum and checksum != _checksum(data):
+        raise ArgumentError("the .params file is damaged: its checksum does not match")
     return result
 
 
@@ -98,7 +126,7 @@ class _Reader:
         taken, self.rest = self.rest[:size], self.rest[size:]
         return taken
 
-    def unpack(self, layout: struct.Struct) -> tuple[int, ...]:
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(self.take(layout.size))
 
     def sized(self) -> memoryview:

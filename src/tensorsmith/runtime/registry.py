@@ -8,7 +8,12 @@ from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, ExecutionError, UnknownNameError
+from tensorsmith.common.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ExecutionError,
+    UnknownNameError,
+)
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.loader import Host
 from tensorsmith.runtime.tensor import Tensor

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from tensorsmith.errors import (
+from tensorsmith.common.errors import (
     ArgumentError,
     ArgumentTypeError,
     OutOfMemoryError,
     ShapeError,
 )
 from tensorsmith.runtime import abi, dlpack, gpu
+from tensorsmith.runtime.autograd import is_torch, note_write
 from tensorsmith.runtime.device import Device, cpu, require_local
 
 _ALIGNMENT = 64
@@ -29,10 +30,11 @@ class Tensor:
     any framework's `from_dlpack` share its memory.
     """
 
-    __slots__ = ("_array",)
+    __slots__ = ("_array", "_in_torch")
 
     def __init__(self, array: NDArray[Any]) -> None:
         self._array: NDArray[Any] | None = array
+        self._in_torch: Any = None  # the same elements, if they are a tensor of PyTorch's
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if self._array is None:
@@ -78,8 +80,17 @@ class Tensor:
             raise ArgumentError("the tensor is read-only")
         if target.dtype.kind in "biu" and array.dtype.kind not in "biu" and array.size:
             raise ArgumentTypeError(f"cannot copy {array.dtype} into {target.dtype} without loss")
+        self._note_write()
         np.copyto(target, array, casting="unsafe")
         return self
+
+    def _note_write(self) -> None:
+        if self._in_torch is not None:
+            note_write(self._in_torch)
+
+    def _argument(self) -> Any:
+        """What stands for it in a call."""
+        return self.__array__() if self._in_torch is None else self._in_torch
 
 
 class GpuTensor(Tensor):
@@ -88,7 +99,7 @@ class GpuTensor(Tensor):
     __slots__ = ("_memory",)
 
     def __init__(self, memory: gpu.Memory) -> None:
-        self._memory = memory
+        self._memory, self._in_torch = memory, None
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
@@ -138,6 +149,7 @@ class GpuTensor(Tensor):
     def copyfrom(self, source: ArrayLike | Tensor) -> Tensor:
         if self._memory.is_read_only:
             raise ArgumentError("the tensor is read-only")
+        self._note_write()
         if (place := dlpack.gpu_of(source)) and place[0] == self.device.device_type:
             source = other = _share_on_gpu(source)
             if (other.shape, other.dtype) == (self.shape, self.dtype):
@@ -152,10 +164,10 @@ class GpuTensor(Tensor):
         return self
 
 
-def _share_on_gpu(source: Any) -> GpuTensor:
+def _share_on_gpu(source: Any, *, must_share: bool = False) -> GpuTensor:
     if isinstance(source, GpuTensor):
         return source
-    memory = gpu.Memory.share(source)
+    memory = gpu.Memory.share(source, must_share=must_share)
     _element_type(abi.dtype_name(memory.tensor.dtype))
     return GpuTensor(memory)
 
@@ -227,7 +239,11 @@ def from_dlpack(source: Any) -> Tensor:
     if not hasattr(source, "__dlpack__"):
         raise ArgumentTypeError(f"{type(source).__name__} does not support DLPack")
     if dlpack.gpu_of(source):
-        return _share_on_gpu(source)
-    array = as_array(source)
-    _element_type(array.dtype)
-    return Tensor(array)
+        result: Tensor = _share_on_gpu(source, must_share=True)
+    else:
+        is_ours = isinstance(source, np.ndarray | Tensor)
+        array = as_array(source) if is_ours else dlpack.import_array(source, must_share=True)
+        _element_type(array.dtype)
+        result = Tensor(array)
+    result._in_torch = source.detach() if is_torch(source) else getattr(source, "_in_torch", None)
+    return result

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from tensorsmith.errors import ArgumentError
+from tensorsmith.common.errors import ArgumentError
 
 
 @dataclass(frozen=True)

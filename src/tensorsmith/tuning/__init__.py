@@ -1,5 +1,5 @@
 """Searches for schedules and algorithms that beat the defaults on one machine."""
 
-from tensorsmith.tuning.api import tune, tune_kernel
+from tensorsmith.tuning.tuners import tune, tune_kernel
 
 __all__ = ["tune", "tune_kernel"]

@@ -6,28 +6,36 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from tensorsmith.choices import Choices
-from tensorsmith.codegen.cache import scratch_folder
-from tensorsmith.graph.memory import ALIGNMENT
-from tensorsmith.ir.buffer import Buffer
-from tensorsmith.ir.build import as_index
-from tensorsmith.ir.dtype import UINT8
-from tensorsmith.ir.expr import ZERO, Expr, Load, Var
-from tensorsmith.ir.program import Entry, Kernel, Program
-from tensorsmith.ir.stmt import Allocate, For, Invoke, NativeCall, Output, Stmt, View, block
-from tensorsmith.lang.lowering.lower import lower
-from tensorsmith.lang.schedule import Schedule
-from tensorsmith.lang.tensor import Tensor
-from tensorsmith.profiling.devices import Arrays
-from tensorsmith.profiling.inputs import made_up
-from tensorsmith.profiling.libraries import write_timed
-from tensorsmith.profiling.work import concrete, count_work
-from tensorsmith.schedules.auto import schedule_for
-from tensorsmith.schedules.machine import Machine
-from tensorsmith.target import Target
-from tensorsmith.tuning.shipping import unpack
+from tensorsmith.common.target import Target
+from tensorsmith.compiler.choices import Choices
+from tensorsmith.compiler.codegen.cache import scratch_folder
+from tensorsmith.compiler.graph.arena import ALIGNMENT
+from tensorsmith.compiler.ir.buffer import Buffer
+from tensorsmith.compiler.ir.build import as_index
+from tensorsmith.compiler.ir.dtype import UINT8
+from tensorsmith.compiler.ir.expr import ZERO, Expr, Load, Var
+from tensorsmith.compiler.ir.program import Entry, Kernel, Program
+from tensorsmith.compiler.ir.stmt import (
+    Allocate,
+    For,
+    Invoke,
+    NativeCall,
+    Output,
+    Stmt,
+    View,
+    block,
+)
+from tensorsmith.compiler.lang.lowering.lower import lower
+from tensorsmith.compiler.lang.operations import Tensor
+from tensorsmith.compiler.lang.pickling import unpack
+from tensorsmith.compiler.lang.schedule import Schedule
+from tensorsmith.compiler.schedules.auto import schedule_for
+from tensorsmith.compiler.schedules.cpu.machine import Machine
+from tensorsmith.measure.comparison import Arrays
+from tensorsmith.measure.profiling.timed_builds import write_timed
+from tensorsmith.measure.profiling.work import concrete, count_work
+from tensorsmith.measure.random_inputs import random_inputs
+from tensorsmith.runtime.description import Parameter
 
 # One run of a harness repeats its kernel, for at most about this much arithmetic and memory.
 _MOST_REPEATS = 64
@@ -55,9 +63,10 @@ class Workload:
         return schedule_for(self.outputs, Machine(target.processor, choices))
 
     def sample(self) -> Arrays:
-        random = np.random.default_rng(0)
         inputs = _flat(self.inputs, self.sizes, "input")
-        return {x.name: made_up(concrete(x.shape, {}), x.dtype, random) for x in inputs}
+        return random_inputs(
+            [Parameter(x.name, x.dtype, concrete(x.shape, {})) for x in inputs], {}
+        )
 
 
 def _flat(tensors: Sequence[Tensor], sizes: Mapping[Var, int], role: str) -> list[Buffer]:

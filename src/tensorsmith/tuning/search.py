@@ -9,15 +9,15 @@ from concurrent.futures import Future, as_completed, wait
 from functools import cached_property, partial
 from pathlib import Path
 
-from tensorsmith.choices import Choices
-from tensorsmith.driver.tuning_log import Trial
-from tensorsmith.errors import Error, ExecutionError, RemoteError
-from tensorsmith.profiling.devices import Result
+from tensorsmith.common.errors import Error, ExecutionError, RemoteError
+from tensorsmith.compiler.choices import Choices
+from tensorsmith.compiler.driver.tuning_log import Trial
+from tensorsmith.compiler.lang.pickling import pack
+from tensorsmith.measure.profiling.timed_runs import Result
+from tensorsmith.tuning.builders import BUILD_TIMEOUT, LocalProcesses
+from tensorsmith.tuning.campaign import PROMISING, Options, Session
 from tensorsmith.tuning.candidates import Workload, build_candidate
-from tensorsmith.tuning.executors import BUILD_TIMEOUT, LocalProcesses
 from tensorsmith.tuning.panel import Panel
-from tensorsmith.tuning.session import PROMISING, Options, Session
-from tensorsmith.tuning.shipping import pack
 from tensorsmith.tuning.verdicts import KERNEL_TOLERANCE, ratio, require_same
 
 _CLUSTER_BATCH = 32

@@ -6,12 +6,11 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from tensorsmith.checking.compare import compare, compare_rounded
-from tensorsmith.errors import ExecutionError
-from tensorsmith.ir.dtype import as_dtype
-from tensorsmith.profiling.devices import Arrays
+from tensorsmith.common.errors import ExecutionError
+from tensorsmith.compiler.ir.dtype import as_dtype
+from tensorsmith.measure.comparison import Arrays, compare, compare_rounded
 
-# Relative to the largest output. Another order of summation moves a result by far less.
+# Relative to each element's scale. Another order of summation moves a result by far less.
 KERNEL_TOLERANCE = 1e-4
 MODEL_TOLERANCE = 1e-3
 _HALF_TOLERANCE = 1e-2

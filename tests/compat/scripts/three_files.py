@@ -13,7 +13,7 @@ import tvm
 from tvm import relay
 from tvm.contrib import cc, graph_executor, graph_runtime
 
-from tensorsmith.frontends.mxnet.weights import read_weights
+from tensorsmith.frontends.mxnet.params_file import read_weights
 
 target, files = sys.argv[1], Path(sys.argv[2])
 device = tvm.context(target, 0)

@@ -21,6 +21,7 @@
 EMULATED_UNARY(UNARY)
 EMULATED_BINARY(BINARY)
 UNARY(erf)
+UNARY(erfc)
 UNARY(expm1) UNARY(log1p) UNARY(nearbyint) UNARY(cbrt) BINARY(hypot) BINARY(nextafter)
 #undef UNARY
 #undef BINARY

@@ -14,7 +14,7 @@ from support import assert_close
 
 import tensorsmith as ts
 from tensorsmith.frontends import import_model
-from tensorsmith.frontends.mxnet.weights import read_weights
+from tensorsmith.frontends.mxnet.params_file import read_weights
 
 FILES = Path(__file__).with_name("files")
 SHAPES = {"data": (2, 3, 24, 24)}
@@ -127,9 +127,15 @@ def test_the_weights_must_be_found_and_belong(zoo):
         ('"NCHW"', '"NHWC"', "Convolution 'conv0_fwd': layout='NHWC' is not supported"),
         ('"stride": "(2, 2)"', '"stride": "two"', "the attribute 'stride' cannot be 'two'"),
         ('"kernel": "(3, 3)"', '"kernel": "(1, 1)"', "last window may lie wholly outside"),
+        ('"stride": "(2, 2)"', '"strides": "(2, 2)"', "attribute 'strides', which MXNet 1.9"),
+        ('"fix_gamma"', '"act_type": "relu", "fix_gamma"', "BatchNorm .*attribute 'act_type'"),
+        ('"no_bias": "False"', '"no_bias": "True"', "no use for its input 'conv0_bias'"),
+        ('"kernel": "(5, 5)"', '"kernel": "(7, 7)"', r"is \(7, 7\), but the weight has \(5, 5\)"),
+        ('"num_hidden": "6"', '"num_hidden": "7"', "num_hidden is .*, but the weight has"),
         ("[[0, 0, 0]", "[[999, 0, 0]", "is not an MXNet symbol, or it is damaged"),
         ("[[0, 0, 0]", "[[0, 1, 0]", "result 1 of 'data' is not available"),
-        ('"nodes"', '"layers"', "is not an MXNet symbol"),
+        ('"nodes"', '"layers"', "is not an MXNet symbol.*the key 'nodes' is missing"),
+        ('"nodes"', '// a note\n"nodes"', "line 2 column 3"),
     ],
 )
 def test_a_faulty_symbol(zoo, old, new, message):

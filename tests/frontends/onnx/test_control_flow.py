@@ -4,7 +4,7 @@ from onnx_text import agrees, assert_same, floats, ints, parse
 from support import normal
 
 import tensorsmith as ts
-from tensorsmith import errors
+from tensorsmith.common import errors
 
 YES, NO = np.array(True), np.array(False)
 

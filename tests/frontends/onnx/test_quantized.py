@@ -26,11 +26,12 @@ def powers(count):
 
 
 def compiled(text, weights, feed):
-    """The results, those of ONNX Runtime with no fusion, and the final graph's operators."""
+    """The results, those of ONNX Runtime with no fusion, and the final graph's operators,
+    each after the type of its result."""
     model = parse(text, 21, 10)
     model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
     module = ts.compile(model)
-    operators = re.findall(r"= (\w+)\(", module.get_source("graph"))
+    operators = [*map(" ".join, re.findall(r"(\w+)\[.*\] = (\w+)\(", module.get_source("graph")))]
     return module, list(module.run(feed).values()), onnx_runtime(model, feed), operators
 
 
@@ -70,8 +71,9 @@ def test_a_residual_block_with_pools_and_a_classifier():
     for found, wanted in zip(actual, expected, strict=True):
         np.testing.assert_array_equal(found, wanted, strict=True)
     assert len(np.unique(actual[0])) > 20
-    integer = [name for name in operators if re.search("conv|matmul|pool", name)]
-    assert integer == ["integer_conv", "max_pool", "integer_conv", "pool_levels", "integer_matmul"]
+    layers = ", ".join(name for name in operators if re.search("conv|matmul|pool", name))
+    expected = r"int32 packed_conv, u?int\d+ max_pool, int32 packed_conv, \w+ pool_levels, "
+    assert re.fullmatch(expected + "int32 packed_matmul", layers)
     # The input's quantisation, the flattening, and each layer with all that follows it.
     assert len(re.findall(r"^# ", module.get_source("expressions"), re.M)) == 7
 
@@ -92,7 +94,7 @@ def test_scales_that_cannot_leave_the_sum_stay_in_floats():
     }"""
     weights = {"q": levels(16, 16), "scales": powers(16), "table": powers(64).reshape(4, 16)}
     _, actual, expected, operators = compiled(text, weights, {"x": levels(5, 16, dtype="uint8")})
-    assert "integer_matmul" not in operators
+    assert "int32 packed_matmul" not in operators
     for found, wanted in zip(actual, expected, strict=True):
         assert_close(found, wanted)
 
@@ -119,7 +121,7 @@ def test_weights_that_the_model_quantises_itself_and_scales_found_at_run_time():
         y = MatMul(xd, wd)
     }"""
     _, (y,), (wanted,), operators = compiled(text, {"w": normal(16, 24)}, {"x": normal(2, 3, 16)})
-    assert "integer_matmul" in operators
+    assert "int32 packed_matmul" in operators
     assert_close(y, wanted)
 
 
@@ -161,7 +163,7 @@ def test_what_onnx_runtime_s_quantiser_writes(form, tmp_path):
     if form == "QOperator":
         assert len({n.op_type for n in quantized.graph.node if n.domain == "com.microsoft"}) == 9
     module = ts.compile(quantized)
-    assert len(re.findall(r"= integer_(conv|matmul)\(", module.get_source("graph"))) == 3
+    assert len(re.findall(r"int32\[.*\] = packed_\w+\(", module.get_source("graph"))) == 3
     for found, wanted in zip(module.run(feed).values(), onnx_runtime(quantized, feed), strict=True):
         # A sum that lies between two levels may go either way.
         assert np.abs(found - wanted).max() <= 1.01 * max(np.ptp(wanted) / 250, 1 / 255)

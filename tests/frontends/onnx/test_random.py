@@ -1,6 +1,12 @@
 import numpy as np
+from emulation.backends import EMULATED, HARDWARE, on
 from onnx import TensorProto
 from onnx_cases import Case, Const, Open, run_cases
+from onnx_text import parse
+
+import tensorsmith as ts
+from tensorsmith.compiler.graph.control_flow import with_fixed_seeds
+from tensorsmith.frontends import import_model
 
 COUNT = 40_000
 # Four standard errors, for numbers whose deviation is at most 1.
@@ -37,6 +43,31 @@ def test_the_seed_alone_decides_the_numbers():
     np.testing.assert_array_equal(long[0], long[5])
     np.testing.assert_array_equal(long[0][:37], short[0])
     assert len({draw.tobytes() for draw in long[1:5]}) == 4
+
+
+def test_without_a_seed_each_call_and_each_trip_draws_anew():
+    text = """g (int64 n) => (float[4] once, float[n, 4] fresh, float[n, 4] seeded) {
+        once = RandomUniform<shape = [4]>()
+        fresh, seeded = Loop(n, "") <body = b (int64 i, bool go) => (bool on, a, b) {
+            on = Identity(go)
+            a = RandomNormal<shape = [4]>()
+            b = RandomNormal<shape = [4], seed = 1.0>()
+        }>
+    }"""
+    module = ts.compile(parse(text))
+    first, second = (module(np.array(3)) for _ in range(2))
+    rows = np.vstack([*first, *second[:2]])
+    assert len(np.unique(rows, axis=0)) == len(rows) == 11
+    np.testing.assert_array_equal(first[2], second[2])
+    steady = ts.compile(with_fixed_seeds(import_model(parse(text))))
+    np.testing.assert_equal(*(steady(np.array(3)) for _ in range(2)))
+
+
+@on("opencl", *EMULATED, *HARDWARE)
+def test_a_gpu_draws_anew(gpu_backend):
+    model = parse("g (float[64] x) => (float[64] y) { y = RandomUniformLike(x) }")
+    module, x = ts.compile(model, gpu_backend.target), np.zeros(64, "float32")
+    assert len({module(x).tobytes() for _ in range(3)}) == 3
 
 
 def test_dropout_drops_only_when_training():

@@ -59,6 +59,12 @@ def test_regions():
     compare_cases(cases, opset=16)
     with pytest.raises(ts.Error, match="region is in image 2 of 2"):
         run_cases(Case("RoiAlign", IMAGES, boxes, images + 1))
+    with pytest.raises(ts.Error, match="would take 5000 samples"):
+        run_cases(Case("RoiAlign", IMAGES, boxes, images, sampling_ratio=5000))
+    flat, whole = np.full((1, 1, 999, 999), 0.725, "float32"), np.float32([[0, 0, 999, 999]])
+    np.testing.assert_allclose(
+        run_cases(Case("RoiAlign", flat, whole, images[:1] * 0)), 0.725, 1e-5
+    )
 
 
 def test_deformable_convolution():

@@ -6,7 +6,7 @@ from onnx_text import agrees, assert_same, floats, ints, parse
 from support import normal
 
 import tensorsmith as ts
-from tensorsmith import errors
+from tensorsmith.common import errors
 
 
 def output_shapes(module):

@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from onnx_text import floats, parse
 
 import tensorsmith as ts
-from tensorsmith import errors
+from tensorsmith.common import errors
 from tensorsmith.frontends.onnx.node import CONVERTERS
 
 WITH_DEFAULT = """
@@ -127,48 +127,6 @@ def test_a_huge_constant_is_not_folded():
     module = ts.compile(parse(text))
     assert module() == 2
     assert "full(" in module.get_source("graph")
-
-
-@pytest.fixture
-def external(tmp_path):
-    """The path of a model whose two constants share one file."""
-    model = parse("g (float[1, 4] x) => (y) { z = MatMul (x, w)  y = Add (z, b) }")
-    arrays = {"w": floats(4, 4), "b": np.ones(4, "f4")}
-    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in arrays.items())
-    (tmp_path / "model").mkdir()
-    path = tmp_path / "model" / "model.onnx"
-    onnx.save(model, path, save_as_external_data=True, location="data.bin", size_threshold=0)
-    return path
-
-
-def test_external_data_is_found_from_anywhere_and_through_links(external, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert ts.compile("model/model.onnx")(np.ones((1, 4), "f4")).tolist() == [[25, 29, 33, 37]]
-    for file in list(external.parent.iterdir()):
-        file.rename(tmp_path / f"blob{file.suffix}")
-        file.symlink_to(f"../blob{file.suffix}")
-    assert ts.compile(external)(np.ones((1, 4), "f4")).tolist() == [[25, 29, 33, 37]]
-
-
-def test_missing_or_short_external_data_is_named(external):
-    data = external.with_name("data.bin")
-    data.write_bytes(data.read_bytes()[:-1])
-    with pytest.raises(errors.ModelError, match=r"'b' is in 'data\.bin', which is cut short"):
-        ts.compile(external)
-    data.unlink()
-    with pytest.raises(FileNotFoundError, match=r"data\.bin"):
-        ts.compile(external)
-
-
-@pytest.mark.parametrize("absolute", [False, True])
-def test_external_data_cannot_leave_the_folder(external, tmp_path, absolute):
-    outside = external.with_name("data.bin").rename(tmp_path / "data.bin")
-    model = onnx.load(external, load_external_data=False)
-    for tensor in model.graph.initializer:
-        tensor.external_data[0].value = str(outside) if absolute else "../data.bin"
-    external.write_bytes(model.SerializeToString())
-    with pytest.raises(errors.ModelError, match=r"data\.bin', which is outside the model's folder"):
-        ts.compile(external)
 
 
 def test_a_converter_that_trips_is_told_apart_from_an_invalid_node(monkeypatch):

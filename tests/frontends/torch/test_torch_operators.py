@@ -128,6 +128,7 @@ def test_indexing_and_assignment():
                 x.scatter_add(1, index, x),
             ],
             "reduce": [x.scatter_reduce(1, index, -x, "amax"), x.index_add(0, j, x[:3])],
+            "filled": x.index_fill(1, i, 2),
             "assigned": [y, z, w, x.index_put((i * 0,), x[0], accumulate=True)],
             "sorted": [*x.topk(2), *x.topk(3, 1, largest=False), *x.sort(0), x.argsort()],
             "masked": x.masked_scatter(x > 0, x.flip(0)),

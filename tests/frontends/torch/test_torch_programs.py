@@ -64,19 +64,24 @@ def test_memory_layout_does_not_change_meaning():
         np.testing.assert_array_equal(module(strided).ravel(), np.arange(0, 24, 2))
 
 
-def test_one_example_passed_twice_is_two_inputs_and_none_is_changed():
+def test_one_example_passed_twice_is_two_inputs():
     x, y = tensor(3), tensor(3, seed=1)
-    module = ts.compile(as_module(lambda a, b: a.mul_(2) - b), example_inputs=(x, x))
+    module = ts.compile(as_module(lambda a, b: a.clone().mul_(2) - b), example_inputs=(x, x))
     np.testing.assert_allclose(module(x, y), tensor(3) * 2 - y)
-    assert torch.equal(x, tensor(3))
 
 
-def test_sizes_that_tracing_did_not_cover_are_refused():
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_sizes_that_tracing_did_not_cover_are_refused(tmp_path, is_saved):
     def function(x):
         return x + 1 if x.shape[0] % 2 == 0 and x.shape[0] > 4 else x - 1
 
     shapes = (({0: Dim.DYNAMIC(max=20)},),)
-    module = ts.compile(as_module(function), example_inputs=tensor(6), dynamic_shapes=shapes)
+    if is_saved:
+        program = torch.export.export(as_module(function), (tensor(6),), dynamic_shapes=shapes)
+        torch.export.save(program, tmp_path / "model.pt2")
+        module = ts.compile(tmp_path / "model.pt2")
+    else:
+        module = ts.compile(as_module(function), example_inputs=tensor(6), dynamic_shapes=shapes)
     np.testing.assert_allclose(module(tensor(8)), tensor(8) + 1)
     for size, message in ((7, "exported for sizes with"), (4, "at least 5"), (22, "at most 20")):
         with pytest.raises(ts.Error, match=message):
@@ -97,8 +102,11 @@ def test_derived_sizes_are_held_to_their_root():
     [
         (as_module(lambda x: x.lgamma() + x.digamma()), "operators: aten.digamma .*, aten.lgamma"),
         (nn.Dropout(), "training mode; call .eval"),
-        (nn.BatchNorm1d(3), "keeps no state.*eval"),
+        (nn.BatchNorm1d(3), "training mode; call .eval"),
         (as_module(lambda x: x if x.sum() > 0 else -x), "torch.export failed.*data-dependent"),
+        (nn.ReLU(inplace=True), "changes its input 'input' in place.*clone"),
+        (as_module(lambda x: x + x[0].zero_()), "changes its input"),
+        (as_module(lambda x: setattr(x, "data", x * 2) or x + 1), "assigns to a tensor's `.data`"),
         (nn.Linear(5, 2), "torch.export failed"),
     ],
 )

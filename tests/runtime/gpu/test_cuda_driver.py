@@ -79,7 +79,7 @@ def test_a_call_joins_its_tensors_stream(cuda, kernels):
     stream = cuda.stream()
     x, y = Foreign(X, stream), Foreign(0 * X, stream)
     kernels["mirror"](x, y)
-    assert x.asked == y.asked == [stream] and not y.peek().any()
+    assert {*x.asked} == {*y.asked} == {stream} and not y.peek().any()
     assert not cuda.new("cuCtxGetCurrent")
     cuda.finish(stream)
     assert_array_equal(y.peek(), 2 * X[::-1])

@@ -7,7 +7,7 @@ import pytest
 from bindings.programs import INCLUDE, run
 from support import tool
 
-from tensorsmith.codegen.toolchain import RUNTIME
+from tensorsmith.compiler.codegen.toolchain import RUNTIME
 from tensorsmith.runtime import abi
 
 

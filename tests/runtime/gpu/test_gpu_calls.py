@@ -10,11 +10,14 @@ from gpu_kernels import bind
 from numpy.testing import assert_array_equal
 from runtime.gpu.samples import CODE
 from runtime.samples import IMAGE
+from runtime.test_dlpack import Producer
+from runtime.test_executor import one_call
 from support import assert_close, normal
 
 import tensorsmith as ts
 from tensorsmith import te
 from tensorsmith.runtime import abi, gpu, registry
+from tensorsmith.runtime.executor import _lender
 from tensorsmith.runtime.tensor import GpuTensor
 
 EMULATED = ("cuda-forward", "metal-forward")
@@ -75,6 +78,14 @@ def test_outputs_are_where_the_inputs_are(kernels, device):
     add(there, total, wide[::2])
     assert_array_equal(wide.reshape(-1, 2).T, [X + 2 * X, 0 * X])
     assert add(ts.empty(0, device=device), X[:0]).shape == (0,)
+
+
+@everywhere
+def test_pinned_memory_is_the_host_s(kernels, device):
+    given, output = Producer(3), Producer(3)
+    given.array, output.array = X.copy(), 0 * X
+    kernels["add"](given, ts.tensor(X, device), output)
+    assert_array_equal(output.array, 2 * X)
 
 
 @everywhere
@@ -187,6 +198,16 @@ def test_the_graph_executor(folder, device):
         assert not executor.get_output(0, np.ones((1, 5), "float32")).any()
     with pytest.raises(ValueError, match="the GPU that the library was compiled for"):
         ts.GraphExecutor(graph, module, 1)
+
+
+@everywhere
+def test_a_graph_written_by_hand(kernels, device):
+    # Each driver of these tests needs a lender of its own.
+    _lender.cache_clear()
+    graph = ts.GraphExecutor(one_call("mirror", [(5,)], [(5,)]), kernels, device.device_type)
+    graph.set_input(0, normal(5))
+    graph.run()
+    assert_array_equal(graph.get_output(0).numpy(), 2 * normal(5)[::-1])
 
 
 @on(*EMULATED)

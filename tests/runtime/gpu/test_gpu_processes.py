@@ -59,7 +59,7 @@ def test_a_driver_without_devices(folder, tmp_path):
 @on("opencl")
 def test_deployment_fork_and_exit(folder, tmp_path):
     script = """
-sys.modules["tensorsmith.driver"] = None
+sys.modules["tensorsmith.compiler.driver"] = None
 print(failure(lambda: ts.tensor(x, ts.opencl())))
 module = ts.load_module(sys.argv[1])
 

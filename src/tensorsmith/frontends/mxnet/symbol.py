@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentError, MissingFileError, ModelError, accessing
-from tensorsmith.files import StrPath, open_file
-from tensorsmith.frontends.mxnet.weights import read_weights
+from tensorsmith.common.errors import ArgumentError, MissingFileError, ModelError, accessing
+from tensorsmith.common.files import StrPath, open_file
+from tensorsmith.frontends.mxnet.params_file import read_weights
 
 # A node's position, and which of its results.
 Reference: TypeAlias = tuple[int, int]
@@ -44,8 +44,9 @@ def parse_symbol(text: str | bytes, label: object = "the symbol") -> Symbol:
         fields = json.loads(text)
         entries = tuple(_entry(node, at) for at, node in enumerate(fields["nodes"]))
         return Symbol(entries, _references(fields["heads"], len(entries)))
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise ModelError(f"{label} is not an MXNet symbol, or it is damaged") from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise ModelError(f"{label} is not an MXNet symbol, or it is damaged: {cause}") from None
 
 
 def _entry(node: Mapping[str, Any], position: int) -> Entry:
@@ -60,7 +61,7 @@ def _entry(node: Mapping[str, Any], position: int) -> Entry:
 def _references(items: Sequence[Sequence[Any]], limit: int) -> tuple[Reference, ...]:
     references = tuple((node, result) for node, result, *_ in items)
     if not all(type(a) is type(b) is int and 0 <= a < limit and b >= 0 for a, b in references):
-        raise ValueError("a node must come before its readers")
+        raise ValueError(f"{items} must be positions of nodes below {limit}, and of their results")
     return references
 
 

@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 import onnx
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError, ModelError, ShapeError, UnsupportedError
-from tensorsmith.frontends.onnx.reader import read_sparse_tensor, read_tensor
-from tensorsmith.graph.graph import Graph, Value
-from tensorsmith.graph.passes.constants import constant_value
-from tensorsmith.graph.regions import Region
-from tensorsmith.graph.sizing import Scalar, Sizing
-from tensorsmith.ir.build import as_index
-from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.sizes import static_shape
+from tensorsmith.common.errors import ArgumentTypeError, ModelError, ShapeError, UnsupportedError
+from tensorsmith.compiler.graph.control_flow import Region
+from tensorsmith.compiler.graph.graph import Graph, Value
+from tensorsmith.compiler.graph.passes.constants import constant_value
+from tensorsmith.compiler.graph.sizing import Scalar, Sizing
+from tensorsmith.compiler.ir.build import as_index
+from tensorsmith.compiler.ir.dtype import DType
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ir.sizes import static_shape
+from tensorsmith.frontends.onnx.reader import element_type, read_sparse_tensor, read_tensor
 
 _REQUIRED: Any = object()
 
@@ -72,6 +73,10 @@ class Node:
         if value is None:
             raise ModelError(f"input {position} is missing")
         return value
+
+    def all_inputs(self) -> list[Value]:
+        """One or more."""
+        return list(map(self.input, range(max(len(self.items), 1))))
 
     def optional(self, position: int) -> Value | None:
         item = self.items[position] if position < len(self.items) else None
@@ -135,6 +140,13 @@ class Node:
                 found[one.name] = [text.decode(errors="replace") for text in one.strings]
         return found
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        return bool(self.attribute(name, default))
+
+    def dtype(self, name: str, default: DType) -> DType:
+        code = self.attribute(name, None)
+        return default if code is None else element_type(code)
+
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         for attribute in self.proto.attribute:
             if attribute.name == name:
@@ -165,3 +177,11 @@ def converts(*op_types: str) -> Callable[[Converter], Converter]:
         return converter
 
     return register
+
+
+def maps(op_type: str, operator: Callable[..., Any], inputs: int = 1, **defaults: Any) -> None:
+    """Register an operator that takes a node's first `inputs`, and then its attributes in the order
+    of their `defaults`."""
+    CONVERTERS[op_type] = lambda node: operator(
+        *map(node.input, range(inputs)), *(node.attribute(*entry) for entry in defaults.items())
+    )

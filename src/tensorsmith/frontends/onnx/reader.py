@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,16 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError, ModelError, UnsupportedError, accessing
-from tensorsmith.files import StrPath, identify, open_file
-from tensorsmith.ir.dtype import DType, as_dtype
+from tensorsmith.common.errors import ArgumentTypeError, ModelError, UnsupportedError, accessing
+from tensorsmith.common.files import StrPath, identify, open_file
+from tensorsmith.compiler.ir.dtype import DType, as_dtype
+from tensorsmith.frontends.onnx import external
 
 _MOST_SPARSE_BYTES = 1 << 30
 
 
 def read_model(path: StrPath) -> onnx.ModelProto:
+    """External data stays in its files, which are checked to be the model's own."""
     with open_file(path) as file, accessing(path):
         data = file.read()
     if not data:
@@ -33,11 +35,18 @@ def read_model(path: StrPath) -> onnx.ModelProto:
             raise UnsupportedError(f"{path} has subgraphs that are nested too deep") from None
         model.Clear()
     if model.HasField("graph") and (model.opset_import or model.ir_version < 3):
+        external.confine(model, Path(path))
         return model
     # Every exporter starts with the field `ir_version`, a small number.
     if data[0] == 0x08 and data[1:2] < b"\x20":
         raise ModelError(f"{path} is cut short or damaged", hint="download or export it again")
     raise ModelError(f"{path} is not an ONNX model")
+
+
+def load_external_data(model: onnx.ModelProto, folder: Path | None) -> None:
+    """Bring the weights into `model`, so that copies of it need no folder."""
+    for tensor in list(external.external_tensors(model)):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(read_tensor(tensor, folder), tensor.name))
 
 
 def element_type(code: int) -> DType:
@@ -64,27 +73,22 @@ def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
 
 
 def _external(tensor: onnx.TensorProto, dtype: np.dtype[Any], folder: Path | None) -> NDArray[Any]:
-    info = {entry.key: entry.value for entry in tensor.external_data}
-    location = PurePath(info.get("location", "").replace("\\", "/"))
-    where = f"the data of {tensor.name!r} is in {str(location)!r}"
     if folder is None:
-        raise ModelError(f"{where}, which was not loaded", hint="pass the model's path instead")
-    # The path is judged as written: in a download cache, the file itself is a link to elsewhere.
-    if location.is_absolute() or ".." in location.parts or not location.parts:
-        raise ModelError(f"{where}, which is outside the model's folder")
+        raise external.refusal(tensor, "which was not loaded", "pass the model's path instead")
+    info = external.entries(tensor)
     if not info.get("offset", "0").isdecimal():
-        raise ModelError(f"{where}, at the invalid offset {info['offset']!r}")
+        raise external.refusal(tensor, f"at the invalid offset {info['offset']!r}")
     shape, offset = tuple(tensor.dims), int(info.get("offset", "0"))
     needed = math.prod(shape) * dtype.itemsize
     if info.get("length", str(needed)) != str(needed):
-        raise ModelError(f"{where}, with length {info['length']} where its shape needs {needed}")
-    path = folder / location
+        cause = f"with length {info['length']} where its shape needs {needed}"
+        raise external.refusal(tensor, cause)
+    path = folder / external.location(tensor)
     with open_file(path) as file, accessing(path):
         size = file.seek(0, 2)
         if size < offset + needed:
-            raise ModelError(
-                f"{where}, which is cut short: it has {size:,} of {offset + needed:,} bytes"
-            )
+            cause = f"which is cut short: it has {size:,} of {offset + needed:,} bytes"
+            raise external.refusal(tensor, cause)
         file.seek(offset)
         return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
 

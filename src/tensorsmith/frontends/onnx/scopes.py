@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 
-from tensorsmith.errors import ModelError, UnsupportedError, originating_in
-from tensorsmith.graph.regions import MOST_NESTING
+from tensorsmith.common.errors import ModelError, UnsupportedError, originating_in
+from tensorsmith.compiler.graph.control_flow import MOST_NESTING
 
 
 def label(node: onnx.NodeProto) -> str:

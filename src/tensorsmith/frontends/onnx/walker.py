@@ -7,13 +7,14 @@ side then walks on through the nodes that follow, until the ranks of both agree 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 
-from tensorsmith.errors import (
+from tensorsmith.common.errors import (
     ArgumentError,
     ArgumentTypeError,
     BoundsError,
@@ -23,25 +24,25 @@ from tensorsmith.errors import (
     UnsupportedError,
     originating_in,
 )
-from tensorsmith.frontends.onnx import functions, loops
+from tensorsmith.compiler.graph.control_flow import Region
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir.build import as_condition
+from tensorsmith.compiler.ir.expr import Const, Expr
+from tensorsmith.compiler.ir.stmt import Check, verbatim
+from tensorsmith.frontends.onnx import function_bodies, loop_and_scan, validity
+from tensorsmith.frontends.onnx.expansion import Expansion, FunctionKey, require_depth, require_room
+from tensorsmith.frontends.onnx.function_bodies import is_expandable
 from tensorsmith.frontends.onnx.node import CONVERTERS, ConstantNeededError, Item, Node, TensorList
 from tensorsmith.frontends.onnx.reader import read_initializer
 from tensorsmith.frontends.onnx.scopes import Scope, label, origin
 from tensorsmith.frontends.plugins import Plugin, Plugins, apply_plugin
-from tensorsmith.graph.graph import Value
-from tensorsmith.graph.regions import MOST_NESTING, Region
-from tensorsmith.ir.build import as_condition
-from tensorsmith.ir.expr import Const, Expr
-from tensorsmith.ir.stmt import Check, verbatim
 
 Key: TypeAlias = tuple[Scope, str]
 
 # A branch that fails to compile in one of these ways may well never be taken.
 _ILL_TYPED = (ArgumentError, ArgumentTypeError, BoundsError, DivisionError)
-# Functions that call others twice, and branches that never join, multiply the work.
-MOST_EXPANDED_NODES = 1_000_000
 
-CONTROL_FLOW = ("If", *loops.CONVERTERS)
+CONTROL_FLOW = ("If", *loop_and_scan.CONVERTERS)
 
 
 @dataclass
@@ -49,17 +50,20 @@ class Model:
     """What holds throughout one import."""
 
     folder: Path | None
-    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
     plugins: Plugins
-    expanded_nodes: int = field(default=0, init=False)
+
+    @cached_property
+    def expansion(self) -> Expansion:
+        return Expansion(self.functions)
 
     def local_function(self, node: onnx.NodeProto) -> onnx.FunctionProto | None:
         return self.functions.get((node.domain, node.op_type, node.overload))
 
     def plugin(self, node: onnx.NodeProto, opset: int) -> Plugin | None:
-        domain = functions.standard(node.domain)
+        domain = function_bodies.standard(node.domain)
         found = self.plugins.find(domain, node.op_type)
-        return None if found and functions.is_expandable(node.op_type, opset, domain) else found
+        return None if found and is_expandable(node.op_type, opset, domain) else found
 
 
 class _Frame(NamedTuple):
@@ -70,13 +74,20 @@ class _Frame(NamedTuple):
 
 
 class Walker:
-    """Adds to `region`. What is not among its own `values`, it finds in those of `outer`."""
+    """Adds to `region`. What is not among its own `values`, it finds in those of `outer`.
 
-    def __init__(self, model: Model, region: Region, outer: Walker | None = None) -> None:
+    Its nodes are imported `copies` times in all, for unrolled trips and branches that stay apart.
+    """
+
+    def __init__(
+        self, model: Model, region: Region, outer: Walker | None = None, copies: int = 1
+    ) -> None:
         self._model = model
         self._region = region
         self._outer = outer
         self._depth: int = outer._depth + 1 if outer else 0
+        self._copies = copies
+        self._side: Scope | None = None
         self._values: dict[Key, Item] = {}
         self._frames: list[_Frame] = []
 
@@ -105,11 +116,8 @@ class Walker:
         return value
 
     def _enter(self, scope: Scope, inputs: Mapping[str, Item]) -> None:
-        if max(len(self._frames), self._depth) > 2 * MOST_NESTING:
-            raise UnsupportedError(f"functions are nested more than {2 * MOST_NESTING} deep")
-        self._model.expanded_nodes += len(scope.nodes) if self._frames or self._outer else 0
-        if self._model.expanded_nodes > MOST_EXPANDED_NODES:
-            raise UnsupportedError(f"the model expands to over {MOST_EXPANDED_NODES:,} nodes")
+        require_depth(max(len(self._frames), self._depth))
+        self._model.expansion.spend(len(scope.nodes) if self._frames or self._outer else 0)
         self._values.update({(scope, name): item for name, item in inputs.items()})
         self._frames.append(_Frame(scope, 0))
 
@@ -123,31 +131,41 @@ class Walker:
         proto = scope.nodes[at]
         place = f"{scope.prefix}{label(proto)}"
         with originating_in(f"{proto.op_type} {place!r}"), self._region.graph.labelled(place):
-            opset = scope.opsets.get(functions.standard(proto.domain), 1)
+            opset = scope.opsets.get(function_bodies.standard(proto.domain), 1)
             items = [self._get(scope, name) for name in proto.input]
             self._convert(scope, Node(proto, opset, self._region, items, self._model.folder))
 
     def _convert(self, scope: Scope, node: Node) -> None:
-        proto, name = node.proto, functions.full_name(node.proto)
+        proto, name = node.proto, function_bodies.full_name(node.proto)
         if local := self._model.local_function(proto):
-            self._call(scope, node, functions.instantiate(local, proto.attribute))
+            declared = [*local.attribute, *(default.name for default in local.attribute_proto)]
+            validity.check_attributes(proto, declared, "the model's function")
+            self._call(scope, node, function_bodies.instantiate(local, proto.attribute))
             return
-        functions.check_against_schema(proto, node.opset)
+        is_direct = name in CONVERTERS or name in CONTROL_FLOW
+        plugin = None if is_direct else self._model.plugin(proto, node.opset)
+        is_standard = not plugin and not function_bodies.standard(proto.domain)
+        if is_standard:
+            validity.check_node(proto, node.opset)
         if name == "If":
             self._branch(scope, node)
-        elif name in loops.CONVERTERS:
-            self._complete(loops.CONVERTERS[name](node, self._body(scope, node.attribute("body"))))
+        elif name in loop_and_scan.CONVERTERS:
+            self._complete(
+                loop_and_scan.CONVERTERS[name](node, self._body(scope, node.attribute("body")))
+            )
         elif name in CONVERTERS:
-            with functions.diagnosing(node):
+            with function_bodies.diagnosing(node):
                 result = CONVERTERS[name](node)
+            if is_standard:
+                validity.check_types(node)  # Where a converter objects too, it says more.
             if isinstance(result, onnx.FunctionProto):
                 self._call(scope, node, result)
             else:
                 self._complete(result if isinstance(result, Sequence) else [result])
-        elif plugin := self._model.plugin(proto, node.opset):
+        elif plugin:
             self._complete(apply_plugin(plugin, node.sizing, node.inputs, node.attributes()))
         else:
-            self._call(scope, node, functions.expand_schema(proto, node.opset, node.items))
+            self._call(scope, node, function_bodies.expand_schema(proto, node.opset, node.items))
 
     def _complete(self, results: Sequence[Item]) -> None:
         """Define the outputs of the present node, and move on."""
@@ -164,19 +182,23 @@ class Walker:
     def _call(self, scope: Scope, node: Node, function: onnx.FunctionProto) -> None:
         if any(node.items[len(function.input) :]):
             raise ModelError(f"it has {len(node.items)} inputs, and takes {len(function.input)}")
-        opsets = {**scope.opsets, **functions.opset_versions(function.opset_import)}
+        opsets = {**scope.opsets, **function_bodies.opset_versions(function.opset_import)}
         inner = Scope(function, opsets, prefix=f"{node.graph.label}/")
         given = dict(zip(inner.inputs, node.items, strict=False))
         self._enter(inner, dict.fromkeys(inner.inputs) | given)
 
-    def _body(self, scope: Scope, graph: onnx.GraphProto) -> loops.Body:
+    def _body(self, scope: Scope, graph: onnx.GraphProto) -> loop_and_scan.Body:
         inner = Scope(graph, scope.opsets, scope, scope.prefix)
+        size, spent = self._model.expansion.size(graph), self._model.expansion.spent
 
-        def run(region: Region, items: Sequence[Item]) -> list[Item]:
+        def run(region: Region, items: Sequence[Item], trips: int = 1) -> list[Item]:
+            require_room(self._copies * trips * size)
+            if trips == 1:
+                self._discard_since(spent)
             if len(items) != len(inner.inputs):
                 raise ModelError(f"its body takes {len(inner.inputs)} inputs, not {len(items)}")
             given = dict(zip(inner.inputs, items, strict=True))
-            return Walker(self._model, region, self).run(inner, given)
+            return Walker(self._model, region, self, self._copies * trips).run(inner, given)
 
         return run
 
@@ -189,9 +211,11 @@ class Walker:
         if isinstance(condition, Const):
             self._enter(scopes[0 if condition.value else 1], {})
             return
+        spent = self._model.expansion.spent
         conditions = [condition, node.sizing.decide(~condition)]
         sides = [self._fork(*side) for side in zip(scopes, conditions, strict=True)]
         if failure := _walk_until_alike(sides):
+            self._discard_since(spent)
             good, error = 1 - sides.index(failure[0]), verbatim(failure[1])
             message = f"these inputs take a branch that cannot run: {error}"
             node.graph.check(Check(conditions[good], "ShapeError", message), origin(node.proto))
@@ -204,11 +228,18 @@ class Walker:
             raise ConstantNeededError(cause, tuple(self._region.model_inputs(node.input(0))))
 
     def _fork(self, scope: Scope, condition: Expr) -> Walker:
-        side = Walker(self._model, self._region.inner(), self)
+        is_apart = self._side is not None and self._side not in dict(self._frames)
+        side = Walker(self._model, self._region.inner(), self, self._copies * (1 + is_apart))
+        require_room(2 * side._copies)
+        side._side = scope
         side._region.sizing.assume(condition)
         side._frames = list(self._frames)
         side._enter(scope, {})
         return side
+
+    def _discard_since(self, spent: int) -> None:
+        """What was imported since then is imported again, and may be for each region around."""
+        require_room((self._model.expansion.spent - spent) * 2 ** (self._region.depth + 1))
 
     def _position(self) -> list[int]:
         return [frame.at for frame in self._frames]

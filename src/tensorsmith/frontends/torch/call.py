@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -10,14 +11,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorsmith.errors import ArgumentTypeError, UnsupportedError
-from tensorsmith.graph.graph import Graph, Value
-from tensorsmith.graph.regions import Region
-from tensorsmith.graph.sizing import Sizing
-from tensorsmith.ir.build import as_expr
-from tensorsmith.ir.dtype import FLOAT64, DType, as_dtype
-from tensorsmith.ir.expr import Dim, Expr
-from tensorsmith.ops import pointwise
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from tensorsmith.compiler.graph.control_flow import Region
+from tensorsmith.compiler.graph.graph import Graph, Value
+from tensorsmith.compiler.graph.sizing import Sizing
+from tensorsmith.compiler.ir.build import as_expr
+from tensorsmith.compiler.ir.dtype import BOOL, FLOAT64, DType, as_dtype
+from tensorsmith.compiler.ir.expr import Dim, Expr
+from tensorsmith.compiler.ops import pointwise
+from tensorsmith.compiler.ops.precision import converted, working_dtype
 from tensorsmith.runtime.dlpack import import_array
 
 # A symbolic int, bool or float of PyTorch's is an expression.
@@ -81,11 +83,31 @@ class Call:
         """`x` as a tensor of `dtype`, by default the result's."""
         dtype = dtype or self.dtype
         if isinstance(x, Value):
-            return x if x.dtype == dtype else pointwise.cast(x, dtype)
+            if x.dtype.is_float and dtype.is_integer:
+                wrapped: Value = pointwise.wrap_to_integer(x, dtype)
+                return wrapped
+            # PyTorch reaches a 16-bit float through float32, and so rounds twice.
+            return x if x.dtype == dtype else converted(converted(x, working_dtype(dtype)), dtype)
         if isinstance(x, Expr):
             return self.tensor(self.graph.from_elements([x], (), x.dtype), dtype)
         with np.errstate(all="ignore"):
-            return self.graph.constant(np.array(x).astype(dtype.numpy))
+            number = np.array(x).astype(working_dtype(dtype).numpy)
+            return self.graph.constant(number.astype(dtype.numpy))
+
+    def fitting(self, x: Operand) -> Operand:
+        """`x`, for the operators that refuse a number beyond the range of the result's type."""
+        dtype = self.dtype
+        if not isinstance(x, int | float) or dtype is BOOL:
+            return x
+        if dtype.is_float:
+            fits = not torch.finfo(getattr(torch, dtype)).max < abs(x) < math.inf
+        else:
+            lowest, highest = dtype.limits
+            wraps = isinstance(x, int) and not lowest
+            fits = (-highest if wraps else lowest) <= x <= highest
+        if not fits:
+            raise ArgumentError(f"{x} does not fit in {dtype}, and PyTorch refuses it too")
+        return x
 
     def boxed(self, x: Operand | Complex) -> Value:
         """`x` as a tensor of its own type."""
@@ -117,7 +139,14 @@ CONVERTERS: dict[Any, Converter] = {}
 # For the calls that have a complex argument.
 COMPLEX_CONVERTERS: dict[Any, Converter] = {}
 
-_USUAL_OVERLOADS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar")
+_USUAL_OVERLOADS = (
+    "default",
+    "Tensor",
+    "Scalar",
+    "Tensor_Tensor",
+    "Tensor_Scalar",
+    "Scalar_Tensor",
+)
 
 
 def converts(

@@ -10,19 +10,22 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
 import torch
 
-from tensorsmith.errors import UnsupportedError
+from tensorsmith.common.errors import UnsupportedError
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir.build import all_of, any_of, as_index
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ir.stmt import verbatim
+from tensorsmith.frontends.torch.assumptions import formula
 from tensorsmith.frontends.torch.converters.scalars import FUNCTIONS
-from tensorsmith.graph.graph import Value
-from tensorsmith.graph.sizing import Sizing
-from tensorsmith.ir.build import all_of, any_of, as_index
-from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.stmt import verbatim
+
+# It takes what `Sizing.require` does.
+Require = Callable[..., None]
 
 _SIZE = re.compile(r"L((?:\[[^\]]+\]|\.\w+)+?)\.size\(\)\[(\d+)\]")
 _SYNTAX = {
@@ -55,39 +58,37 @@ _CALLS = {
 }
 
 
-def require_traced_sizes(
-    program: torch.export.ExportedProgram, inputs: Mapping[str, Any], sizing: Sizing
+def require_guards(
+    program: torch.export.ExportedProgram, inputs: Mapping[str, Any], require: Require
 ) -> None:
     """`inputs` are the values of the user's arguments, in order, by the names of placeholders."""
-    _require_ranges(program, inputs, sizing)
-    for code in getattr(program, "_guards_code", ()):
+    for code in program._guards_code:
         # A library's inputs are dense, whatever the examples were.
         if "stride()" not in code and "storage_offset()" not in code:
-            _require_guard(code, inputs, sizing)
+            _require_guard(code, inputs, require)
 
 
-def _require_ranges(
-    program: torch.export.ExportedProgram, inputs: Mapping[str, Any], sizing: Sizing
+def require_ranges(
+    program: torch.export.ExportedProgram, inputs: Mapping[str, Any], require: Require
 ) -> None:
     examples = {node.name: node.meta.get("val") for node in program.graph.nodes}
     axes = [
-        (value, axis, traced.node.expr)
+        (value, axis, formula(traced))
         for name, value in inputs.items()
         if isinstance(value, Value)
         for axis, traced in enumerate(getattr(examples[name], "shape", ()))
-        if isinstance(traced, torch.SymInt) and traced.node.expr.free_symbols
     ]
     symbols: dict[str, Dim] = {}
     for value, axis, expr in sorted(axes, key=lambda entry: not entry[2].is_Symbol):
         size, what = value.shape[axis], verbatim(f"axis {axis} of {value.name!r}")
         if bounds := program.range_constraints.get(expr):
-            # Tracing only assumes that no size is 0 or 1, so as not to mistake it for a broadcast.
+            # Tracing assumes that no size is 0 or 1. Where that matters, the size has its own case.
             if bounds.lower > 2:
                 least = int(bounds.lower)
-                sizing.require(size >= least, f"{what} is {{}}, but must be at least {least}", size)
+                require(size >= least, f"{what} is {{}}, but must be at least {least}", size)
             if bounds.upper.is_Integer:
                 most = int(bounds.upper)
-                sizing.require(size <= most, f"{what} is {{}}, but must be at most {most}", size)
+                require(size <= most, f"{what} is {{}}, but must be at most {most}", size)
         for symbol in expr.free_symbols:
             if str(symbol) not in symbols:
                 # A derived `Dim` is a multiple of its root, plus an offset.
@@ -95,10 +96,10 @@ def _require_ranges(
                 symbols[str(symbol)] = (size - offset) // factor
         wanted = evaluate(ast.parse(str(expr), mode="eval").body, symbols)
         message = f"{what} is {{}}, but the program was exported for {{}}"
-        sizing.require(size == wanted, message, size, wanted)
+        require(size == wanted, message, size, wanted)
 
 
-def _require_guard(code: str, inputs: Mapping[str, Any], sizing: Sizing) -> None:
+def _require_guard(code: str, inputs: Mapping[str, Any], require: Require) -> None:
     sizes: dict[str, Dim] = {}
     shown: dict[str, str] = {}
 
@@ -117,7 +118,7 @@ def _require_guard(code: str, inputs: Mapping[str, Any], sizing: Sizing) -> None
             hint="export it with fewer dynamic sizes",
         ) from None
     readable = re.sub(r"size\d+", lambda match: shown[match[0]], text)
-    sizing.require(condition, verbatim(f"the program was exported for sizes with {readable}"))
+    require(condition, verbatim(f"the program was exported for sizes with {readable}"))
 
 
 def _argument(path: str, inputs: Mapping[str, Any]) -> Any:

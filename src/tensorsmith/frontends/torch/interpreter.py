@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
-from tensorsmith.errors import InternalError, ShapeError, UnsupportedError, originating_in
+from tensorsmith.common.errors import InternalError, ShapeError, UnsupportedError, originating_in
+from tensorsmith.compiler.graph.control_flow import Region
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir.sizes import format_shape
 from tensorsmith.frontends.plugins import PLUGIN_HINT, Plugin, Plugins, apply_plugin
 from tensorsmith.frontends.torch.call import (
     COMPLEX_CONVERTERS,
@@ -17,11 +20,9 @@ from tensorsmith.frontends.torch.call import (
     Complex,
     element_type,
 )
-from tensorsmith.graph.graph import Value
-from tensorsmith.graph.regions import Region
-from tensorsmith.ir.sizes import format_shape
 
-_PLUGIN = "tensorsmith_plugin"
+# Where a call may note a converter of its own.
+CONVERTER = "tensorsmith_converter"
 
 
 def label(node: torch.fx.Node) -> str:
@@ -45,7 +46,7 @@ def _is_complex(node: torch.fx.Node) -> bool:
 
 def _converter(node: torch.fx.Node) -> Any:
     table = COMPLEX_CONVERTERS if _is_complex(node) else CONVERTERS
-    return table.get(node.target) or node.meta.get(_PLUGIN)
+    return table.get(node.target) or node.meta.get(CONVERTER)
 
 
 def attach_plugins(module: torch.fx.GraphModule, plugins: Plugins) -> None:
@@ -54,7 +55,7 @@ def attach_plugins(module: torch.fx.GraphModule, plugins: Plugins) -> None:
         for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
             if isinstance(node.target, torch._ops.OpOverload):
                 plugin = plugins.find(*node.target._schema.name.split("::"))
-                node.meta[_PLUGIN] = plugin and partial(_call_plugin, plugin)
+                node.meta[CONVERTER] = plugin and partial(_call_plugin, plugin)
 
 
 def _call_plugin(plugin: Plugin, call: Call, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,12 +65,15 @@ def _call_plugin(plugin: Plugin, call: Call, /, *args: Any, **kwargs: Any) -> An
     given = {one.name: one.default_value for one in declared}
     given |= dict(zip(given, args, strict=False)) | kwargs
     inputs, attributes = list[Any](), {}
-    for name, item in given.items():
+    for (name, item), one in zip(given.items(), declared, strict=True):
         items = item if isinstance(item, list | tuple) else [item]
-        if any(isinstance(x, Value) for x in items):
+        if "Tensor" in str(one.type):
             inputs += items
         elif item is not None:
             attributes[name] = item
+    # Only the last may be left out, or the others would move up.
+    while inputs and inputs[-1] is None:
+        inputs.pop()
     results = apply_plugin(plugin, call.sizing, inputs, attributes)
     traced = call.node.meta["val"]
     examples = traced if isinstance(traced, list | tuple) else [traced]

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
-from tensorsmith.lang.tensor import post_order
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError
+from tensorsmith.compiler.lang.operations import post_order
 
 
 def graph_replace(targets: Any, replacements: Mapping[Any, Any]) -> Any:

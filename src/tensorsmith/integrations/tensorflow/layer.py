@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from tensorsmith.errors import ArgumentTypeError, UnsupportedError
+from tensorsmith.common.errors import ArgumentTypeError, UnsupportedError
 from tensorsmith.integrations import libraries
-from tensorsmith.integrations.tensorflow.module import Function, Module
+from tensorsmith.integrations.tensorflow.op_module import Function, Module
 
 
 class Layer(keras.layers.Layer):  # type: ignore[misc]

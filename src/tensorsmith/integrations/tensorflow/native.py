@@ -12,13 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensorsmith.codegen.cache import scratch_folder
-from tensorsmith.codegen.linkers import link_shared
-from tensorsmith.codegen.toolchain import Toolchain
-from tensorsmith.errors import UnsupportedError, accessing
-from tensorsmith.files import StrPath, replacing
+from tensorsmith.common.errors import UnsupportedError
+from tensorsmith.common.files import StrPath, replacing
+from tensorsmith.common.target import Target
+from tensorsmith.compiler.codegen.cache import scratch_folder
+from tensorsmith.compiler.codegen.linkers import link_shared
+from tensorsmith.compiler.codegen.toolchain import Toolchain
 from tensorsmith.runtime import abi, registry
-from tensorsmith.target import Target
 
 _SOURCES = ("c_api.h", "stream.h", "loaded.c", "operator.c")
 _PRELUDE = "#define _GNU_SOURCE\n#define TS_NO_LOADER\n"
@@ -35,7 +35,7 @@ def _built() -> Iterator[Path]:
     parts = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in _SOURCES]
     source, declared = "\n".join([_PRELUDE, *parts]), re.findall(r" (TF_\w+)\(", parts[0])
     imports = {"libc.so.6": _FROM_LIBC, "libtensorflow_framework.so.2": " ".join(declared)}
-    with accessing("the build folder", "write to"), scratch_folder() as folder:
+    with scratch_folder() as folder:
         toolchain = Toolchain(target, folder)
         toolchain.system = replace(toolchain.system, imports=imports)
 

@@ -260,7 +260,7 @@ static void compute_on_gpu(void* kernel, TF_OpKernelContext* context) {
   compute(kernel, context, (TSDevice){TS_CUDA, TF_GetDeviceId(context)});
 }
 
-static void define(const char* name, bool has_gpu_kernel, TF_Status* status) {
+static void define(const char* name, bool is_stateful, bool has_gpu_kernel, TF_Status* status) {
   static const char* const inputs[] = {"library: uint8", "tensors: Ttensors", "scalars: Tscalars",
                                        "shapes: Tshapes", NULL};
   static const char* const attributes[] = {"Ttensors: list(type) >= 0",
@@ -276,6 +276,7 @@ static void define(const char* name, bool has_gpu_kernel, TF_Status* status) {
   for (int i = 0; inputs[i]; ++i) TF_OpDefinitionBuilderAddInput(op, inputs[i]);
   for (int i = 0; attributes[i]; ++i) TF_OpDefinitionBuilderAddAttr(op, attributes[i]);
   TF_OpDefinitionBuilderAddOutput(op, "outputs: Toutputs");
+  TF_OpDefinitionBuilderSetIsStateful(op, is_stateful);
   TF_OpDefinitionBuilderSetShapeInferenceFunction(op, TF_ShapeInferenceContextSetUnknownShape);
   TF_RegisterOpDefinition(op, status);
 
@@ -291,11 +292,14 @@ static void define(const char* name, bool has_gpu_kernel, TF_Status* status) {
   TF_RegisterKernelBuilder(name, gpu, status);
 }
 
-/* TensorFlow places a node on a GPU if its operator has a kernel there, so there are two. */
+/* TensorFlow places a node on a GPU if its operator has a kernel there, and it merges, folds and
+ * drops nodes unless their operator is stateful. So there are four. */
 __attribute__((constructor)) static void register_operators(void) {
   TF_Status* status = TF_NewStatus();
   eigen_device = dlsym(RTLD_DEFAULT, EIGEN_DEVICE_SYMBOL);
-  define("TensorsmithCall", false, status);
-  define("TensorsmithCallCuda", true, status);
+  define("TensorsmithCall", false, false, status);
+  define("TensorsmithCallCuda", false, true, status);
+  define("TensorsmithStatefulCall", true, false, status);
+  define("TensorsmithStatefulCallCuda", true, true, status);
   TF_DeleteStatus(status);
 }

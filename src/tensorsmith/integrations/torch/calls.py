@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from tensorsmith.errors import ArgumentError, Error, ShapeError
+from tensorsmith.common.errors import ArgumentError, Error, ShapeError
 from tensorsmith.integrations.libraries import also
 from tensorsmith.integrations.shapes import Traced, derived_shapes, exact_shapes, require_fit
 from tensorsmith.runtime.dlpack import export_array
@@ -48,14 +48,11 @@ class Caller:
             if shapes is None:
                 results = function(*inputs)
                 return tuple(map(_adopt, results if isinstance(results, tuple) else [results]))
-            outputs = [
-                torch.empty(shape, dtype=dtype, device=device)
-                for shape, dtype in zip(shapes, self._dtypes, strict=True)
-            ]
+            outputs = self._empty(shapes, device)
             function(*function._in_order(inputs, outputs))
         except Error as error:
             raise self._as_runtime_error(error) from None
-        return tuple(outputs)
+        return outputs
 
     def fake(self, *inputs: Any) -> tuple[torch.Tensor, ...]:
         """The outputs for inputs that have no data, and perhaps symbolic sizes."""
@@ -72,10 +69,11 @@ class Caller:
         except Error as error:
             raise self._as_runtime_error(error) from None
         device = next((x.device for x in inputs if torch.is_tensor(x) and not x.is_cpu), _CPU)
-        return tuple(
-            torch.empty(shape, dtype=dtype, device=device)
-            for shape, dtype in zip(shapes, self._dtypes, strict=True)
-        )
+        return self._empty(shapes, device)
+
+    def _empty(self, shapes: Sequence[Any], device: torch.device) -> tuple[torch.Tensor, ...]:
+        pairs = zip(shapes, self._dtypes, strict=True)
+        return tuple([torch.empty(shape, dtype=dtype, device=device) for shape, dtype in pairs])
 
     def _as_runtime_error(self, error: Error) -> Error:
         error.origin = error.origin or self._function.name

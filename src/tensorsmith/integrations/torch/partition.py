@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from tensorsmith.errors import UnsupportedError
+from tensorsmith.common.errors import UnsupportedError
 from tensorsmith.frontends.torch.interpreter import label, operator_name, refuse_unsupported
 from tensorsmith.integrations.torch.fallback import reason
 from tensorsmith.integrations.torch.pieces import Options, Piece
@@ -23,6 +23,7 @@ from tensorsmith.integrations.torch.translation import (
     example,
     is_dense,
     open_sizes,
+    reads_storage,
     require_plain,
 )
 
@@ -36,10 +37,6 @@ def _is_view(node: Node) -> bool:
     return bool(getattr(source.target, "is_view", False))
 
 
-def _reads_storage(node: Node) -> bool:
-    return node.op == "call_function" and "as_strided" in operator_name(node)
-
-
 class Partition:
     """Finds out what can be compiled, by translating it. `refused` says why the rest cannot."""
 
@@ -49,7 +46,7 @@ class Partition:
         self._compiled: set[Node] = set()
         self._repeated: set[Node] = set()
         self.refused: dict[Node, str] = {}
-        self._keeps_storage = any(map(_reads_storage, self._calls))
+        self._keeps_storage = any(map(reads_storage, self._calls))
         trial = Translation(module)
         for node in self._calls:
             try:
@@ -70,7 +67,7 @@ class Partition:
             for size in tensor.shape:
                 trial.size(size)
         leaves_gaps = not _is_view(node) and not all(map(is_dense, _tensors(node)))
-        if _reads_storage(node) or (self._keeps_storage and leaves_gaps):
+        if reads_storage(node) or (self._keeps_storage and leaves_gaps):
             raise UnsupportedError("it depends on how PyTorch stores a tensor")
         for operand in node.all_input_nodes:
             if isinstance(branch := self._attribute(operand), GraphModule):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -11,16 +12,16 @@ from typing import Any
 
 import torch
 
-from tensorsmith.driver.compile import compile as compile_model
-from tensorsmith.driver.tuning_log import read_tuning
-from tensorsmith.files import StrPath
+from tensorsmith.common.files import StrPath
+from tensorsmith.common.target import Target
+from tensorsmith.compiler.driver.compile_model import compile as compile_model
+from tensorsmith.compiler.driver.tuning_log import read_tuning
 from tensorsmith.integrations import libraries
 from tensorsmith.integrations.torch.calls import Caller
 from tensorsmith.integrations.torch.fallback import reason, report
+from tensorsmith.integrations.torch.fingerprints import Fingerprints
 from tensorsmith.integrations.torch.translation import Translation, example, inverse, storage_order
-from tensorsmith.integrations.torch.weights import Snapshot, joint_stamp
 from tensorsmith.runtime.loader import require_threads
-from tensorsmith.target import Target
 
 _log = logging.getLogger("tensorsmith")
 # A weight that changes this often is being trained, or is state. It then becomes an input.
@@ -47,12 +48,14 @@ class Options:
 class _Variant:
     """The piece, compiled for the weights that some of its arguments held."""
 
-    snapshots: dict[int, Snapshot]
+    fingerprints: dict[int, bytes]
+    storages: dict[int, weakref.ref[torch.UntypedStorage]]
     run: Callable[..., Sequence[torch.Tensor]]
-    last_seen: Any = None
 
-    def differences(self, arguments: Sequence[Any]) -> list[int]:
-        return [at for at, old in self.snapshots.items() if not old.matches(arguments[at])]
+    def is_replaced(self, at: int, weight: torch.Tensor) -> bool:
+        """Whether the old storage is gone or is that of `weight`: no other model has it."""
+        storage = self.storages[at]()
+        return storage is None or storage is weight.untyped_storage()
 
 
 class Piece:
@@ -65,60 +68,59 @@ class Piece:
         self, module: torch.fx.GraphModule, weights: Collection[int], options: Options
     ) -> None:
         self._module = module
-        self._frozen = set(weights if options.freeze else ())
+        self._frozen = list(weights if options.freeze else ())
         self._options = options
+        self._threads = options.threads or torch.get_num_threads()
+        self._fingerprints = Fingerprints(self._threads)
         self._variants: list[_Variant] = []
         self._changes: Counter[int] = Counter()
         self._choosing = threading.Lock()
 
     def run(self, *arguments: Any) -> Sequence[torch.Tensor]:
         with self._choosing:
-            variant = self._find(arguments) or self._add(arguments)
+            found = self._fingerprints([arguments[at] for at in self._frozen])
+            current = dict(zip(self._frozen, found, strict=True))
+            fitting = (v for v in self._variants if v.fingerprints.items() <= current.items())
+            variant = next(fitting, None) or self._add(arguments, current)
         return variant.run(*arguments)
 
-    def _find(self, arguments: Sequence[Any]) -> _Variant | None:
-        current = joint_stamp([arguments[at] for at in self._frozen])
-        for variant in self._variants:
-            if variant.last_seen == current:
-                return variant
-        for variant in self._variants:
-            if all(old.matches(arguments[at]) for at, old in variant.snapshots.items()):
-                variant.last_seen = current
-                return variant
-        return None
-
-    def _add(self, arguments: Sequence[Any]) -> _Variant:
+    def _add(self, arguments: Sequence[Any], current: dict[int, bytes]) -> _Variant:
         for variant in list(self._variants):
-            changed = variant.differences(arguments)
-            if all(variant.snapshots[at].is_replaced_by(arguments[at]) for at in changed):
+            changed = [at for at, old in variant.fingerprints.items() if old != current[at]]
+            if all(variant.is_replaced(at, arguments[at]) for at in changed):
                 self._variants.remove(variant)
                 self._changes.update(changed)
             elif len(self._variants) >= _MOST_VARIANTS:
                 self._changes.update(changed)
         if restless := {at for at in self._frozen if self._changes[at] >= _MOST_CHANGES}:
             _log.info("%d weights keep changing, and are inputs from now on", len(restless))
-            self._frozen -= restless
-            self._variants = [v for v in self._variants if self._frozen >= v.snapshots.keys()]
-        snapshots = {at: Snapshot(arguments[at]) for at in self._frozen}
+            self._frozen = [at for at in self._frozen if at not in restless]
+            self._fingerprints = Fingerprints(self._threads)
+            self._variants = [v for v in self._variants if restless.isdisjoint(v.fingerprints)]
+        weights = {at: arguments[at] for at in self._frozen}
+        storages = {at: weakref.ref(weight.untyped_storage()) for at, weight in weights.items()}
         try:
-            variant = _Variant(snapshots, self._compile(snapshots))
+            variant = _Variant(
+                {at: current[at] for at in weights}, storages, self._compile(weights)
+            )
         except Exception as error:
             report(f"a part that failed to compile: {reason(error)}")
-            variant = _Variant({}, self._module)
+            variant = _Variant({}, {}, self._module)
         self._variants.append(variant)
         return variant
 
-    def _compile(self, snapshots: dict[int, Snapshot]) -> Callable[..., Sequence[torch.Tensor]]:
+    def _compile(self, weights: dict[int, torch.Tensor]) -> Callable[..., Sequence[torch.Tensor]]:
         graph, options = self._module.graph, self._options
         placeholders, results = (
             graph.find_nodes(op="placeholder"),
             graph.output_node().all_input_nodes,
         )
         calls = [node for node in graph.nodes if node.op == "call_function"]
-        _log.info("compiling %d operators with %d weights", len(calls), len(snapshots))
+        _log.info("compiling %d operators with %d weights", len(calls), len(weights))
         translation = Translation(self._module)
-        for at, snapshot in snapshots.items():
-            translation.freeze(placeholders[at], snapshot.contents)
+        for at, weight in weights.items():
+            # A copy, so that the graph does not keep a replaced weight's storage alive.
+            translation.freeze(placeholders[at], weight.detach().clone())
         for node in calls:
             if not isinstance(example(node), torch.SymInt):
                 translation.add(node)
@@ -127,8 +129,7 @@ class Piece:
         compiled = compile_model(
             translation.graph, winograd=options.winograd, tuning=options.tuning
         )
-        threads = options.threads or torch.get_num_threads()
-        caller = Caller(libraries.with_threads(compiled, threads)["main"])
+        caller = Caller(libraries.with_threads(compiled, self._threads)["main"])
         inputs = [
             (placeholders.index(node), _passing(example(node))) for node in translation.inputs
         ]

@@ -10,15 +10,15 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy.printers import PythonPrinter
 
-from tensorsmith.errors import UnsupportedError
+from tensorsmith.common.errors import UnsupportedError
+from tensorsmith.compiler.graph.control_flow import Region
+from tensorsmith.compiler.graph.graph import Graph, Value
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ops.movement import transpose
 from tensorsmith.frontends.torch import converters  # noqa: F401
 from tensorsmith.frontends.torch.call import as_array, element_type
 from tensorsmith.frontends.torch.guards import evaluate
-from tensorsmith.frontends.torch.interpreter import convert
-from tensorsmith.graph.graph import Graph, Value
-from tensorsmith.graph.regions import Region
-from tensorsmith.ir.expr import Dim
-from tensorsmith.ops.movement import transpose
+from tensorsmith.frontends.torch.interpreter import convert, operator_name
 
 
 def example(node: Node) -> Any:
@@ -61,6 +61,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         reach *= size
     return _hints([tensor.storage_offset()]) == [0]
+
+
+def reads_storage(node: Node) -> bool:
+    return node.op == "call_function" and "as_strided" in operator_name(node)
 
 
 def inverse(order: list[int]) -> list[int]:

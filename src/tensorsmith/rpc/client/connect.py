@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.addresses import (
     TRACKER_PORT,
@@ -13,9 +13,9 @@ from tensorsmith.rpc.addresses import (
     parse_endpoint,
 )
 from tensorsmith.rpc.channel import check_seconds
-from tensorsmith.rpc.client.session import Session, dial_server
+from tensorsmith.rpc.client.remote_session import Session, dial_server
 from tensorsmith.rpc.client.ssh import connect_through_ssh
-from tensorsmith.rpc.client.tracker import Tracker
+from tensorsmith.rpc.client.tracker_client import Tracker
 from tensorsmith.rpc.greetings import Greeting
 from tensorsmith.rpc.tracking import dial_tracker
 

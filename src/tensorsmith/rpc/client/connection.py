@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tensorsmith.errors import Error, RemoteError, RemoteTimeoutError, UnsupportedError
+from tensorsmith.common.errors import Error, RemoteError, RemoteTimeoutError, UnsupportedError
 from tensorsmith.rpc import failures, limits
 from tensorsmith.rpc.channel import Channel, MalformedError
 from tensorsmith.rpc.packets import (
@@ -82,6 +82,9 @@ class Connection:
         body = U64.pack(function) + sequence(arguments)
         reply = self.exchange(frame(Code.CALL, body, tail.size if tail else 0), tail)
         return reply[1] if len(reply) > 1 else None
+
+    def ask(self, kind: type[T], function: str, *arguments: Any) -> T:
+        return self.expect(self.call(function, *arguments), kind)
 
     def system_call(self, code: Code, *arguments: Any) -> Any:
         return next(iter(self.exchange(frame(code, sequence(arguments)))), None)

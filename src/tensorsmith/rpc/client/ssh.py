@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -12,18 +13,24 @@ from contextlib import suppress
 from functools import partial
 from typing import IO
 
-from tensorsmith.errors import ArgumentError, RemoteError, RemoteTimeoutError
+from tensorsmith.common.errors import ArgumentError, RemoteError, RemoteTimeoutError
 from tensorsmith.rpc.addresses import Address
 from tensorsmith.rpc.bundle import server_source
 from tensorsmith.rpc.channel import Channel, reason
 from tensorsmith.rpc.client.connection import Connection
-from tensorsmith.rpc.server.main import READY
+from tensorsmith.rpc.server.entry_point import READY
 
 # Long enough to type a password.
 _LOGIN_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
 # No terminal, no forwarding of any kind, and a dead link is noticed within a minute.
 _OPTIONS = ("-T", "-a", "-x", "-oClearAllForwardings=yes", "-oServerAliveInterval=15")
+# A `Host` entry that was written for logging in must leave us our command, its streams and its
+# process. OpenSSH before 8.7 does not know the last three.
+_OVERRIDES = (
+    *("IgnoreUnknown=*", "RemoteCommand=none", "PermitLocalCommand=no", "ControlMaster=no"),
+    *("SessionType=default", "StdinNull=no", "ForkAfterAuthentication=no"),
+)
 _NOT_FOUND = 127
 
 
@@ -56,15 +63,22 @@ def connect_through_ssh(address: Address, session_timeout: float, timeout: float
 
 def _command(address: Address, size: int, session_timeout: float) -> list[str]:
     try:
-        ssh = shlex.split(os.environ.get("TENSORSMITH_SSH", "")) or ["ssh"]
+        words = shlex.split(os.environ.get("TENSORSMITH_SSH", "")) or ["ssh"]
     except ValueError as error:
         raise ArgumentError(f"cannot read TENSORSMITH_SSH: {error}") from None
-    ssh += _OPTIONS
+    ssh = [*map(os.path.expanduser, words), *_OPTIONS, *(f"-o{one}" for one in _OVERRIDES)]
     ssh += ["-l", address.user] if address.user else []
     ssh += ["-p", str(address.port)] if address.port else []
     program = f"import sys; exec(sys.stdin.buffer.read({size}))"
-    python = [address.options.get("python", "python3"), "-I", "-c", program]
-    return [*ssh, "--", address.host, shlex.join([*python, f"--through-ssh={session_timeout}"])]
+    python = _quoted_path(address.options.get("python", "python3"))
+    arguments = shlex.join(["-I", "-c", program, f"--through-ssh={session_timeout}"])
+    return [*ssh, "--", address.host, f"{python} {arguments}"]
+
+
+def _quoted_path(path: str) -> str:
+    """Only a leading ~/ or ~USER/ is left for the device's shell to expand."""
+    home = found[0] if (found := re.match(r"~[\w.-]*/", path)) else ""
+    return home + shlex.quote(path.removeprefix(home))
 
 
 def _skip_login(channel: Channel) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 
-from tensorsmith.errors import FileError, accessing
-from tensorsmith.files import open_file, replacing
+from tensorsmith.common.errors import FileError, accessing
+from tensorsmith.common.files import open_file, replacing
 from tensorsmith.rpc.packets import Packet, Stream
 
 _LONGEST_NAME = 255

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import json
 import struct
 import time
@@ -10,12 +11,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from tensorsmith.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
-from tensorsmith.files import open_file
+from tensorsmith.common.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    UnknownNameError,
+    UnsupportedError,
+)
+from tensorsmith.common.files import open_file
 from tensorsmith.rpc import limits
 from tensorsmith.rpc.packets import Descriptor, ElementType, Packet
-from tensorsmith.rpc.server.devices import Devices
-from tensorsmith.rpc.server.memory import HOST, Memory, View
+from tensorsmith.rpc.server.session_devices import HOST, Devices, Memory, View
 from tensorsmith.runtime import abi
 from tensorsmith.runtime.description import read_description
 from tensorsmith.runtime.loader import Instance
@@ -124,42 +130,32 @@ def _values(arguments: Sequence[Any]) -> Any:
     return values
 
 
-class Evaluator:
+def evaluator(library: Library, name: str, *settings: Any) -> Callable[..., bytes]:
     """TVM's time evaluator. Its result is a double for each repeat, the seconds of one call."""
+    # The library knows its device, and `Plan` copes with a clock that reads zero.
+    _type, _index, number, repeat, least_ms, _zeros, pause_ms, per_pause, flushed, before = settings
+    if (kernel := library.kernel(name)) is None:
+        raise UnknownNameError(f"there is no function {name!r}")
+    plan = Plan(number, repeat, least_ms)
+    if before:
+        raise UnsupportedError(f"this server cannot run {before!r} before each repeat")
+    if repeat > limits.REPEATS:
+        raise ArgumentError(f"repeat is {repeat:,}, expected {limits.REPEATS:,} at most")
+    if not 0 <= pause_ms < 1e9 or not 0 <= flushed <= _MOST_FLUSHED_BYTES:
+        raise ArgumentError(f"cannot pause {pause_ms} ms and flush {flushed:,} bytes")
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        plan: Plan,
-        pause_ms: int,
-        repeats_per_pause: int,
-        flushed_bytes: int,
-        preparation: str,
-    ) -> None:
-        if preparation:
-            raise UnsupportedError(f"this server cannot run {preparation!r} before each repeat")
-        if plan.repeat > limits.REPEATS:
-            raise ArgumentError(f"repeat is {plan.repeat:,}, expected {limits.REPEATS:,} at most")
-        if not 0 <= pause_ms < 1e9 or not 0 <= flushed_bytes <= _MOST_FLUSHED_BYTES:
-            raise ArgumentError(f"cannot pause {pause_ms} ms and flush {flushed_bytes:,} bytes")
-        self._kernel = kernel
-        self._plan = plan
-        self._pause = pause_ms / 1e3
-        self._repeats_per_pause = max(repeats_per_pause, 1)
-        self._flushed_bytes = flushed_bytes
+    def evaluate(*arguments: Any) -> bytes:
+        stopwatch, runs = kernel.stopwatch(arguments), itertools.count()
+        one, other = Memory(flushed), Memory(flushed)
 
-    def __call__(self, *arguments: Any) -> bytes:
-        stopwatch, runs = self._kernel.stopwatch(arguments), 0
-        one, other = (Memory(self._flushed_bytes) for _ in range(2))
-
-        def seconds_for(number: int) -> float:
-            nonlocal runs
-            if self._pause and runs and runs % self._repeats_per_pause == 0:
-                time.sleep(self._pause)
-            runs += 1
+        def seconds_for(calls: int) -> float:
+            if (run := next(runs)) and pause_ms and run % max(per_pause, 1) == 0:
+                time.sleep(pause_ms / 1e3)
             one.write(0, other.read(0, other.size))
-            return stopwatch(number)
+            return stopwatch(calls)
 
         stopwatch(1)
-        results = self._plan.measure(seconds_for).results
+        results = plan.measure(seconds_for).results
         return struct.pack(f"<{len(results)}d", *results)
+
+    return evaluate

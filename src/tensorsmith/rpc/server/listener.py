@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from io import FileIO
 from typing import NoReturn
 
-from tensorsmith.errors import RemoteError
+from tensorsmith.common.errors import RemoteError
 from tensorsmith.rpc import failures, limits
 from tensorsmith.rpc.addresses import Endpoint
 from tensorsmith.rpc.channel import Channel, dial, milliseconds, reason
@@ -18,6 +18,7 @@ from tensorsmith.rpc.greetings import MISMATCH, WORD, Greeting, greet, is_whole,
 from tensorsmith.rpc.listening import Door, log
 from tensorsmith.rpc.server.supervisor import fork, supervise
 from tensorsmith.rpc.tracking import REFRESH_SECONDS, Listing
+from tensorsmith.rpc.users import Users
 
 
 class Sessions:
@@ -126,7 +127,7 @@ class Listener:
         channel.close()
 
 
-def serve_through_proxy(proxy: Endpoint, key: str, sessions: Sessions) -> NoReturn:
+def serve_through_proxy(proxy: Endpoint, key: str, users: Users, sessions: Sessions) -> NoReturn:
     print(f"serving through the proxy at {proxy}", flush=True)
     complaint = ""
     while True:
@@ -135,6 +136,7 @@ def serve_through_proxy(proxy: Endpoint, key: str, sessions: Sessions) -> NoRetu
                 client = greet(channel, Greeting("server", key), limits.IDLE_SECONDS)
                 if client.role != "client":
                     raise RemoteError(f"{proxy} is not a proxy")
+                _check_proxy(channel, users)
                 sessions.start(channel, client, lambda: None)
             (pulse,), complaint = sessions.running, ""
             while not _readable([pulse], limits.IDLE_SECONDS):
@@ -145,6 +147,15 @@ def serve_through_proxy(proxy: Endpoint, key: str, sessions: Sessions) -> NoRetu
                 complaint = error.cause
                 log.warning("%s; trying again", complaint)
             time.sleep(REFRESH_SECONDS)
+
+
+def _check_proxy(channel: Channel, users: Users) -> None:
+    """Any user can open a port. Its end of a connection has an owner only once it has answered."""
+    assert isinstance(channel.source, socket.socket)
+    try:
+        users.check(channel.source)
+    except RemoteError as error:
+        raise RemoteError(f"refused {channel.peer}: {error}") from None
 
 
 def _readable(sources: Sequence[socket.socket | FileIO], timeout: float) -> set[int]:

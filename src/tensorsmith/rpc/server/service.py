@@ -9,21 +9,18 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 from tensorsmith._version import __version__
-from tensorsmith.errors import (
+from tensorsmith.common.errors import (
     ArgumentError,
     ArgumentTypeError,
     OutOfMemoryError,
-    UnknownNameError,
     UnsupportedError,
 )
-from tensorsmith.rpc import limits, names
+from tensorsmith.common.target import Target, processor_model, this_machine
+from tensorsmith.rpc import limits, wire_names
 from tensorsmith.rpc.packets import Code, Descriptor, ElementType, Handle, Packet, Place
 from tensorsmith.rpc.server import folder
-from tensorsmith.rpc.server.devices import Devices, GpuMemory
-from tensorsmith.rpc.server.library import Evaluator, Kernel, Library
-from tensorsmith.rpc.server.memory import Memory, View
-from tensorsmith.runtime.timing import Plan
-from tensorsmith.target import Target, processor_model, this_machine
+from tensorsmith.rpc.server.library import Kernel, Library, evaluator
+from tensorsmith.rpc.server.session_devices import Devices, GpuMemory, Memory, View
 
 _STREAM = Handle | None
 
@@ -51,17 +48,17 @@ class Service:
         self._numbers = itertools.count(1)
         self._devices = devices = Devices()
         self._functions = {
-            names.UPLOAD: Function(folder.upload, (str, Packet)),
-            names.DOWNLOAD: Function(folder.download, (str,)),
-            names.REMOVE: Function(folder.remove, (str,)),
-            names.LOAD: Function(self._load, (str,)),
-            names.GET_FUNCTION: Function(_member, (Library, str, int)),
-            names.METADATA: Function(lambda x, name, _: x.metadata(name), (Library, str, int)),
-            names.EVALUATOR: Function(_evaluator, (Library, str, *[int] * 9, str)),
-            names.MACHINE: Function(_machine),
-            names.LOAD_WITH_THREADS: Function(self._load, (str, int)),
-            names.THREADS: Function(Library.threads, (Library,)),
-            names.RUN: self._run,
+            wire_names.UPLOAD: Function(folder.upload, (str, Packet)),
+            wire_names.DOWNLOAD: Function(folder.download, (str,)),
+            wire_names.REMOVE: Function(folder.remove, (str,)),
+            wire_names.LOAD: Function(self._load, (str,)),
+            wire_names.GET_FUNCTION: Function(_member, (Library, str, int)),
+            wire_names.METADATA: Function(lambda x, name, _: x.metadata(name), (Library, str, int)),
+            wire_names.EVALUATOR: Function(evaluator, (Library, str, *[int] * 9, str)),
+            wire_names.MACHINE: Function(_machine),
+            wire_names.LOAD_WITH_THREADS: Function(self._load, (str, int)),
+            wire_names.THREADS: Function(Library.threads, (Library,)),
+            wire_names.RUN: self._run,
         }
         self.system_calls: dict[int, Function] = {
             Code.FIND: Function(self._find, (str,)),
@@ -153,19 +150,11 @@ def _kind(kind: type) -> str:
 
 def _member(library: Library, name: str, _search_imports: int) -> Kernel | Function | None:
     """What a TVM runtime would find among the library's symbols."""
-    if name == names.DESCRIBE:
+    if name == wire_names.DESCRIBE:
         return Function(library.describe)
-    if name == names.LOAD_PARAMS:
+    if name == wire_names.LOAD_PARAMS:
         return Function(library.load_params, (Packet,))
     return library.kernel(name)
-
-
-def _evaluator(library: Library, name: str, *settings: Any) -> Evaluator:
-    # The library knows its device, and `Plan` copes with a clock that reads zero.
-    _type, _index, number, repeat, least_ms, _zeros, *rest = settings
-    if (kernel := library.kernel(name)) is None:
-        raise UnknownNameError(f"there is no function {name!r}")
-    return Evaluator(kernel, Plan(number, repeat, least_ms), *rest)
 
 
 def _machine() -> str:

@@ -16,11 +16,11 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from tensorsmith.errors import RemoteError, RemoteTimeoutError
+from tensorsmith.common.errors import RemoteError, RemoteTimeoutError
 from tensorsmith.rpc import failures
 from tensorsmith.rpc.channel import Channel, milliseconds, reason
 from tensorsmith.rpc.listening import log
-from tensorsmith.rpc.server.worker import Activity, Worker
+from tensorsmith.rpc.server.session_process import Activity, Worker
 
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 # Tells that the peer has hung up, without reading what it sent before.

@@ -1,4 +1,6 @@
 /* Checks the arguments of a call against the function's parameters. */
+#include <string.h>
+
 #include "runtime.h"
 
 enum { TAG_TENSOR_OBJECT = 70, OBJECT_HEADER = 24 };
@@ -21,13 +23,19 @@ int64_t ts_dense_bytes(TSDataType dtype, int32_t ndim, const int64_t* shape) {
   return bytes;
 }
 
+bool ts_is_on_host(TSDevice device) {
+  enum { CUDA_PINNED = 3, ROCM_PINNED = 11, CUDA_MANAGED = 13 };
+  int32_t type = device.type;
+  return type == TS_CPU || type == CUDA_PINNED || type == ROCM_PINNED || type == CUDA_MANAGED;
+}
+
 static int32_t check_tensor(TSError* error, const TSParameter* parameter, const TSTensor* tensor) {
   TSDataType dtype = tensor->dtype, wanted = parameter->dtype;
   if (dtype.code != wanted.code || dtype.bits != wanted.bits || dtype.lanes != wanted.lanes) {
     return ts_raise(error, "TypeError", "%s '%s' has dtype %s, expected %s", role(parameter),
                     parameter->name, ts_dtype_text(dtype).text, ts_dtype_text(wanted).text);
   }
-  if (tensor->device.type != TS_CPU && !(TS_GPU && tensor->device.type == TS_GPU)) {
+  if (!ts_is_on_host(tensor->device) && !(TS_GPU && tensor->device.type == TS_GPU)) {
     return ts_raise(error, "ValueError", "%s '%s' is on %s, expected the CPU%s%s", role(parameter),
                     parameter->name, ts_device_text(tensor->device).text, TS_GPU ? " or " : "",
                     TS_GPU ? ts_device_text((TSDevice){TS_GPU, 0}).text : "");
@@ -142,7 +150,7 @@ int32_t ts_bind_arguments(TSContext* context, TSFrame* frame, const TSValue* val
   return 0;
 }
 
-int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
+static int32_t provide(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
   const TSParameter* parameter = &frame->function->parameters[index];
   TSArgument* argument = &frame->arguments[index];
   int64_t bytes = ts_dense_bytes(parameter->dtype, parameter->ndim, shape);
@@ -178,4 +186,15 @@ int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64
   }
   return ts_raise(&context->error, "MemoryError", "cannot allocate output '%s' with shape %s",
                   parameter->name, ts_shape_text(parameter->ndim, shape).text);
+}
+
+int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
+  TS_TRY(provide(context, frame, index, shape));
+  const int32_t* sources = frame->function->sources;
+  if (!sources || sources[index] < 0 || frame->output_sizes) return 0;
+  const TSParameter* parameter = &frame->function->parameters[index];
+  const TSArgument *to = &frame->arguments[index], *from = &frame->arguments[sources[index]];
+  int64_t bytes = ts_dense_bytes(parameter->dtype, parameter->ndim, from->shape);
+  if (bytes && to->data != from->data) memmove(to->data, from->data, (size_t)bytes);
+  return 0;
 }

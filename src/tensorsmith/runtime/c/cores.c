@@ -1,4 +1,4 @@
-/* How many cores a POSIX system lets the process use. */
+/* How many cores a POSIX system lets the process use. runtime/cores.py does the same for builds. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE
 #endif
@@ -13,17 +13,77 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SMALL_FILE = 4096 };
+enum { LONGEST_PATH = 4096 };
 
-static bool read_small_file(const char* folder, const char* name, char text[SMALL_FILE]) {
-  char path[2 * SMALL_FILE];
+/* Gives each line of a file to `take`, without its newline. */
+static void each_line(const char* path, void (*take)(char* line, void* state), void* state) {
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  FILE* file = descriptor < 0 ? NULL : fdopen(descriptor, "r");
+  if (!file) return;
+  char* line = NULL;
+  for (size_t size = 0; getdelim(&line, &size, '\n', file) > 0; take(line, state)) {
+    line[strcspn(line, "\n")] = '\0';
+  }
+  free(line);
+  fclose(file);
+}
+
+static bool is_there(const char* path) {
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+  return descriptor >= 0 && !close(descriptor);
+}
+
+typedef struct Numbers {
+  long long first, second;
+} Numbers;
+
+static void take_numbers(char* line, void* state) {
+  Numbers* numbers = state;
+  numbers->first = strtoll(line, &line, 10);
+  numbers->second = strtoll(line, NULL, 10);
+}
+
+/* What a file of the kernel's starts with. A number that is not there is 0, or less. */
+static Numbers numbers_in(const char* folder, const char* name) {
+  char path[2 * LONGEST_PATH];
   snprintf(path, sizeof path, "%s/%s", folder, name);
-  int file = open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0) return false;
-  ssize_t length = read(file, text, SMALL_FILE - 1);
-  close(file);
-  text[length > 0 ? length : 0] = '\0';
-  return length > 0;
+  Numbers numbers = {-1, -1};
+  each_line(path, take_numbers, &numbers);
+  return numbers;
+}
+
+/* OpenMP pins the thread that loads it to the first of its places, and new threads inherit that.
+ * All its places together are what the process had before. */
+static void undo_openmp(const char* library, cpu_set_t* mask) {
+  int (*count_places)(void) = (int (*)(void))ts_host_symbol(library, "omp_get_num_places");
+  void (*list)(int, int*) = (void (*)(int, int*))ts_host_symbol(library, "omp_get_place_proc_ids");
+  cpu_set_t places;
+  CPU_ZERO(&places);
+  for (int place = 0; count_places && list && place < count_places(); ++place) {
+    int cpus[CPU_SETSIZE + 1];
+    memset(cpus, -1, sizeof cpus);
+    list(place, cpus);
+    for (int* cpu = cpus; *cpu >= 0; ++cpu) CPU_SET(*cpu, &places);
+    if (!place && !CPU_EQUAL(&places, mask)) return;
+    *mask = places;
+  }
+}
+
+static void take_mapping(char* line, void* mask) {
+  const char* name = strrchr(line, '/');
+  if (name && strstr(name, "omp") && strstr(line, " r-xp ")) undo_openmp(strchr(line, '/'), mask);
+}
+
+/* The calling thread's processors, or those that it had before OpenMP pinned it. */
+static bool allowed_processors(cpu_set_t* mask) {
+  if (sched_getaffinity(0, sizeof *mask, mask)) return false;
+  /* A question would start an OpenMP runtime that is idle, so ask only where it pins threads. */
+  if (getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") ||
+      getenv("KMP_AFFINITY")) {
+    undo_openmp(NULL, mask);
+    each_line("/proc/self/maps", take_mapping, mask);
+  }
+  return true;
 }
 
 /* Android is built with musl's headers, which number the questions of `sysconf` differently. */
@@ -38,60 +98,71 @@ static int32_t online_processors(void) {
 /* Two threads of one core share its multipliers, so they count once. */
 static int32_t physical_cores(void) {
   cpu_set_t allowed, cores;
-  if (sched_getaffinity(0, sizeof allowed, &allowed)) return online_processors();
+  if (!allowed_processors(&allowed)) return online_processors();
   CPU_ZERO(&cores);
-  int32_t count = 0;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
-    char folder[64], text[SMALL_FILE];
+    char folder[64];
     snprintf(folder, sizeof folder, "/sys/devices/system/cpu/cpu%d/topology", cpu);
-    bool listed = read_small_file(folder, "thread_siblings_list", text);
-    long first = listed ? strtol(text, NULL, 10) : cpu;
-    count += !CPU_ISSET(first, &cores);
-    CPU_SET(first, &cores);
+    long long first = numbers_in(folder, "thread_siblings_list").first;
+    CPU_SET(first < 0 ? cpu : first, &cores);
   }
-  return count;
+  return CPU_COUNT(&cores);
 }
 
-/* Whole cores that the quota of one control group allows, or 0 if it has none. */
-static long long quota_of(const char* group) {
-  char text[SMALL_FILE], *rest;
-  long long quota = 0, period = 0;
-  if (read_small_file(group, "cpu.max", text)) {
-    quota = strtoll(text, &rest, 10);
-    period = strtoll(rest, NULL, 10);
-  } else if (read_small_file(group, "cpu.cfs_quota_us", text)) {
-    quota = strtoll(text, NULL, 10);
-    period = read_small_file(group, "cpu.cfs_period_us", text) ? strtoll(text, NULL, 10) : 0;
+/* Limits `cores` to the quota of one control group, rounded to the nearest core. */
+static void obey_quota(const char* group, int32_t* cores) {
+  Numbers limit = numbers_in(group, "cpu.max");
+  long long quota = limit.first, period = limit.second;
+  if (quota < 0) {
+    quota = numbers_in(group, "cpu.cfs_quota_us").first;
+    period = numbers_in(group, "cpu.cfs_period_us").first;
   }
-  return quota <= 0 || period <= 0 ? 0 : quota < period ? 1 : quota / period;
+  if (quota <= 0 || period <= 0) return;
+  long long whole = quota < period ? 1 : (quota + period / 2) / period;
+  if (whole < *cores) *cores = (int32_t)whole;
 }
 
-/* `cores`, limited by the group that follows `marker` in `groups` and by each group above it. */
-static int32_t within_quotas(int32_t cores, const char* groups, const char* marker,
-                             const char* root) {
-  const char* found = strstr(groups, marker);
-  if (!found) return cores;
-  found += strlen(marker);
-  char group[SMALL_FILE];
-  snprintf(group, sizeof group, "%s%.*s", root, (int)strcspn(found, "\n"), found);
-  while (strlen(group) >= strlen(root)) {
-    long long quota = quota_of(group);
-    if (quota && quota < cores) cores = (int32_t)quota;
-    *strrchr(group, '/') = '\0';
+/* Limits `cores` by the group `path` of the hierarchy at `mount`, and by each group above it. */
+static void obey_quotas(const char* mount, const char* path, int32_t* cores) {
+  char group[LONGEST_PATH];
+  size_t top = (size_t)snprintf(group, sizeof group, "/sys/fs/cgroup/%.64s", mount);
+  /* A container may have only its own part of the hierarchy, which lacks the first names. */
+  for (;; path += 1 + strcspn(path + 1, "/")) {
+    snprintf(group + top, sizeof group - top, "%s", path);
+    if (!*path || is_there(group)) break;
   }
-  return cores;
+  for (; strlen(group) >= top; *strrchr(group, '/') = '\0') obey_quota(group, cores);
+}
+
+/* A line is NUMBER:CONTROLLERS:PATH. In version 2 it names no controllers. */
+static void take_group(char* line, void* cores) {
+  char *controllers = strchr(line, ':'), *path = controllers ? strchr(++controllers, ':') : NULL;
+  if (!path) return;
+  *path++ = '\0';
+  char listed[256];
+  snprintf(listed, sizeof listed, ",%s,", controllers);
+  if (*controllers && !strstr(listed, ",cpu,")) return;
+  obey_quotas(controllers, path, cores);
+  /* The folder of several controllers may list them in another order. Then this links to it. */
+  if (strchr(controllers, ',')) obey_quotas("cpu", path, cores);
 }
 
 int32_t ts_count_cores(void) {
   int32_t cores = physical_cores();
-  char groups[SMALL_FILE];
-  if (read_small_file("/proc/self", "cgroup", groups)) {
-    cores = within_quotas(cores, groups, "0::", "/sys/fs/cgroup");
-    cores = within_quotas(cores, groups, ":cpu,cpuacct:", "/sys/fs/cgroup/cpu");
-    cores = within_quotas(cores, groups, ":cpu:", "/sys/fs/cgroup/cpu");
-  }
+  each_line("/proc/self/cgroup", take_group, &cores);
   return cores;
+}
+
+void ts_run_unpinned(void (*run)(void*), void* argument) {
+  cpu_set_t own, wide;
+  bool known = !sched_getaffinity(0, sizeof own, &own) && allowed_processors(&wide);
+  /* A thread with one processor has none to share, so take those of the main thread. */
+  if (known && CPU_COUNT(&wide) == 1) sched_getaffinity(getpid(), sizeof wide, &wide);
+  bool moved = known && CPU_COUNT(&wide) > CPU_COUNT(&own);
+  if (moved) sched_setaffinity(0, sizeof wide, &wide);
+  run(argument);
+  if (moved) sched_setaffinity(0, sizeof own, &own);
 }
 
 #elif defined(__APPLE__)
@@ -114,4 +185,9 @@ int32_t ts_count_cores(void) {
 
 int32_t ts_count_cores(void) { return (int32_t)sysconf(_SC_NPROCESSORS_ONLN); }
 
+#endif
+
+#if !defined(__linux__)
+/* Elsewhere a new thread does not inherit its starter's processors. */
+void ts_run_unpinned(void (*run)(void*), void* argument) { run(argument); }
 #endif

@@ -42,8 +42,6 @@ void* ts_device_stream(TSContext* context);
 int32_t ts_upload(TSContext* context, TSMemory to, const void* from, int64_t bytes);
 /* Waits for all work so far, and fails if a check in a kernel did. */
 int32_t ts_download(TSContext* context, void* to, TSMemory from, int64_t bytes);
-/* The two may not overlap. */
-int32_t ts_device_copy(TSContext* context, TSMemory to, TSMemory from, int64_t bytes);
 
 /* `grid` counts blocks and `block` threads, each along x, y and z. The runtime checks them against
  * the device's limits, and launches nothing if one is 0. */

@@ -38,13 +38,17 @@ int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_
 int32_t ts_call_host(TSContext* context, const char* name, const TSValue* arguments, int32_t count,
                      TSValue* result);
 
+/* Another number each time, in any thread or process. Not for secrets. */
+int64_t ts_fresh_seed(void);
+
 /* A place in a GPU's memory. OpenCL's and Metal's handles allow no arithmetic. */
 typedef struct TSMemory {
   void* handle;
   int64_t offset; /* in bytes */
 } TSMemory;
 
-/* An argument that has passed the runtime's checks. `data` is dense and overlaps no output. */
+/* An argument that has passed the runtime's checks. `data` is dense, and overlaps no output but one
+ * that takes its place. */
 typedef struct TSArgument {
   void* data;
   const int64_t* shape;
@@ -66,7 +70,8 @@ typedef struct TSFrame {
   const struct TSRequest* request;
 } TSFrame;
 
-/* Checks the caller's tensor for `parameter` against `shape`, or has one allocated. */
+/* Checks the caller's tensor for `parameter` against `shape`, or has one allocated. One that
+ * takes an input's place then starts with what that does. */
 int32_t ts_output(TSContext* context, TSFrame* frame, int32_t parameter, const int64_t* shape);
 
 typedef struct TSDefault {
@@ -81,6 +86,7 @@ struct TSFunction {
   int32_t count;
   bool needs_outputs; /* some size can be read only from an output */
   const TSDefault* defaults; /* one for each optional input */
+  const int32_t* sources;    /* for each parameter, the input whose place it takes, or -1 */
 };
 
 typedef struct TSProgram {

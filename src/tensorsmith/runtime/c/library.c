@@ -21,6 +21,10 @@ static const TSParameter* parameter(int32_t function, int32_t position) {
 static int32_t create(const TSOptions* given, TSInstance** result) {
   TSError* error = ts_thread_error();
   TS_TRY(ts_check_processor(error));
+  /* A byte that is not zero follows the weights. Not every loader checks the file first. */
+  if (ts_program.weights && !((const char*)ts_program.weights)[ts_program.weight_bytes]) {
+    return ts_raise(error, "OSError", "the library is damaged: its weights end in zeros");
+  }
   TSOptions options = {0};
   if (given && given->size < offsetof(TSOptions, host)) {
     return ts_raise(error, "ValueError", "the options' `size` is %u, expected sizeof(TSOptions)",
@@ -62,7 +66,7 @@ static void destroy(TSInstance* instance) {
 
 static int32_t threads(const TSInstance* instance) { return instance->threads; }
 
-int32_t ts_find(const char* name) {
+static int32_t find_function(const char* name) {
   for (int32_t i = 0; i < ts_program.count; ++i) {
     if (!strcmp(function_name(i), name)) return i;
   }
@@ -140,7 +144,8 @@ static int32_t time_calls(TSInstance* instance, int32_t function, const TSValue*
 }
 
 static const void* extension(const char* name) {
-  if (!strcmp(name, "torch.1")) return &ts_torch_extension;
+  if (TS_HOLDS_EXECUTOR && !strcmp(name, "executor.1")) return &ts_executor_extension;
+  if (!strcmp(name, "torch.2")) return &ts_torch_extension;
   return strcmp(name, "cpython.1") ? NULL : &ts_python_extension;
 }
 
@@ -178,29 +183,28 @@ __attribute__((destructor)) static void unload(void) {
   if (TS_GPU) ts_stop_driver();
 }
 
-TS_EXPORT const TSLibrary* tensorsmith_library(void) {
-  static const TSLibrary library = {
-      .abi_version = TS_ABI_VERSION,
-      .size = sizeof(TSLibrary),
-      .describe = describe,
-      .last_error = last_error,
-      .function_name = function_name,
-      .parameter = parameter,
-      .find = ts_find,
-      .create = create,
-      .destroy = destroy,
-      .threads = threads,
-      .call = ts_call,
-      .output_shapes = output_shapes,
-      .time = time_calls,
-      .load_params = ts_load_params,
-      .create_executor = ts_create_executor,
-      .destroy_executor = ts_destroy_executor,
-      .executor_method = ts_executor_method,
-      .executor_parameter = ts_executor_parameter,
-      .executor_call = ts_executor_call,
-      .extension = extension,
-      .devices = TS_GPU ? &ts_device_table : NULL,
-  };
-  return &library;
-}
+const TSLibrary ts_library_table = {
+    .abi_version = TS_ABI_VERSION,
+    .size = sizeof(TSLibrary),
+    .describe = describe,
+    .last_error = last_error,
+    .function_name = function_name,
+    .parameter = parameter,
+    .find = find_function,
+    .create = create,
+    .destroy = destroy,
+    .threads = threads,
+    .call = ts_call,
+    .output_shapes = output_shapes,
+    .time = time_calls,
+    .load_params = ts_load_params,
+    .create_executor = ts_create_executor,
+    .destroy_executor = ts_destroy_executor,
+    .executor_method = ts_executor_method,
+    .executor_parameter = ts_executor_parameter,
+    .executor_call = ts_executor_call,
+    .extension = extension,
+    .devices = TS_GPU ? &ts_device_table : NULL,
+};
+
+TS_EXPORT const TSLibrary* tensorsmith_library(void) { return &ts_library_table; }

@@ -12,9 +12,13 @@ int32_t ts_usable_cores(void) {
 #if defined(__x86_64__)
 
 #include <cpuid.h>
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 /* The words of CPUID that hold the flags, and the registers that the system preserves. */
-enum { BASIC, STRUCTURED, STRUCTURED_ECX, STRUCTURED_LEAF1, EXTENDED, WORDS };
+enum { BASIC, STRUCTURED, STRUCTURED_ECX, STRUCTURED_EDX, LEAF1, LEAF1_EDX, EXTENDED, WORDS };
+enum { YMM = 0x06, ZMM = 0xe6, APX = 1 << 19 };
 typedef struct Flags {
   unsigned words[WORDS], saved;
 } Flags;
@@ -25,20 +29,27 @@ static Flags read_flags(void) {
   unsigned unused;
   __get_cpuid(1, &unused, &unused, &flags.words[BASIC], &unused);
   unsigned last = 0;
-  __get_cpuid_count(7, 0, &last, &flags.words[STRUCTURED], &flags.words[STRUCTURED_ECX], &unused);
-  if (last) __get_cpuid_count(7, 1, &flags.words[STRUCTURED_LEAF1], &unused, &unused, &unused);
+  __get_cpuid_count(7, 0, &last, &flags.words[STRUCTURED], &flags.words[STRUCTURED_ECX],
+                    &flags.words[STRUCTURED_EDX]);
+  if (last) __get_cpuid_count(7, 1, &flags.words[LEAF1], &unused, &unused, &flags.words[LEAF1_EDX]);
   __get_cpuid(0x80000001, &unused, &unused, &flags.words[EXTENDED], &unused);
   if (flags.words[BASIC] >> OSXSAVE & 1) {
     __asm__ volatile("xgetbv" : "=a"(flags.saved), "=d"(unused) : "c"(0));
   }
+#if defined(__APPLE__)
+  /* macOS starts to preserve a thread's AVX-512 registers only when it first uses them. */
+  int offered = 0;
+  size_t size = sizeof offered;
+  if (!sysctlbyname("hw.optional.avx512f", &offered, &size, NULL, 0) && offered) flags.saved |= ZMM;
+#endif
   return flags;
 }
 
 static bool has_feature(Flags flags, const char* name) {
-  enum { YMM = 0x06, ZMM = 0xe6 };
   static const struct {
     const char* name;
-    uint8_t word, bit, state;
+    uint8_t word, bit;
+    unsigned state;
   } features[] = {
       {"sse3", BASIC, 0, 0},
       {"ssse3", BASIC, 9, 0},
@@ -59,8 +70,26 @@ static bool has_feature(Flags flags, const char* name) {
       {"avx512bw", STRUCTURED, 30, ZMM},
       {"avx512vl", STRUCTURED, 31, ZMM},
       {"lzcnt", EXTENDED, 5, 0},
-      {"avxvnni", STRUCTURED_LEAF1, 4, YMM},
+      {"avxvnni", LEAF1, 4, YMM},
       {"avx512vnni", STRUCTURED_ECX, 11, ZMM},
+      /* Only the flags that exported C is compiled with ask for the rest. */
+      {"sse4a", EXTENDED, 6, 0},
+      {"xop", EXTENDED, 11, YMM},
+      {"fma4", EXTENDED, 16, YMM},
+      {"tbm", EXTENDED, 21, 0},
+      {"avx512ifma", STRUCTURED, 21, ZMM},
+      {"avx512vbmi", STRUCTURED_ECX, 1, ZMM},
+      {"avx512vbmi2", STRUCTURED_ECX, 6, ZMM},
+      {"gfni", STRUCTURED_ECX, 8, 0},
+      {"avx512bitalg", STRUCTURED_ECX, 12, ZMM},
+      {"avx512vpopcntdq", STRUCTURED_ECX, 14, ZMM},
+      {"avx512fp16", STRUCTURED_EDX, 23, ZMM},
+      {"avx512bf16", LEAF1, 5, ZMM},
+      {"avxifma", LEAF1, 23, YMM},
+      {"avxvnniint8", LEAF1_EDX, 4, YMM},
+      {"avxneconvert", LEAF1_EDX, 5, YMM},
+      {"avxvnniint16", LEAF1_EDX, 10, YMM},
+      {"apx_f", LEAF1_EDX, 21, APX},
   };
   for (size_t i = 0; i < sizeof features / sizeof *features; ++i) {
     if (strcmp(features[i].name, name)) continue;
@@ -70,14 +99,12 @@ static bool has_feature(Flags flags, const char* name) {
   return false;
 }
 
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) && defined(__APPLE__)
+
+#include <sys/sysctl.h>
 
 /* The only optional feature that kernels use is the dot product. */
 typedef bool Flags;
-
-#if defined(__APPLE__)
-
-#include <sys/sysctl.h>
 
 static Flags read_flags(void) {
 #if defined(__ENVIRONMENT_MAC_OS_X_VERSION_MIN_REQUIRED__)
@@ -89,18 +116,31 @@ static Flags read_flags(void) {
 #endif
 }
 
-#else
+static bool has_feature(Flags flags, const char* name) { return flags && !strcmp(name, "dotprod"); }
+
+#elif defined(__aarch64__) || defined(__riscv)
 
 #include <sys/auxv.h>
 
-static Flags read_flags(void) {
-  enum { ASIMDDP = 20 };
-  return getauxval(AT_HWCAP) >> ASIMDDP & 1;
-}
+/* The low half of AT_HWCAP, and above it that of AT_HWCAP2. */
+typedef uint64_t Flags;
 
+static Flags read_flags(void) { return (uint32_t)getauxval(AT_HWCAP) | getauxval(AT_HWCAP2) << 32; }
+
+static bool has_feature(Flags flags, const char* name) {
+  static const char* const features[64] = {
+#if defined(__riscv)
+      ['v' - 'a'] = "v",
+#else
+      [8] = "atomics", [10] = "fp16",     [17] = "sha3",      [20] = "dotprod",
+      [22] = "sve",    [32 + 1] = "sve2", [32 + 13] = "i8mm", [32 + 14] = "bf16",
 #endif
-
-static bool has_feature(Flags flags, const char* name) { return flags && !strcmp(name, "dotprod"); }
+  };
+  for (int bit = 0; bit < 64; ++bit) {
+    if (features[bit] && !strcmp(features[bit], name)) return flags >> bit & 1;
+  }
+  return false;
+}
 
 #else
 
@@ -115,10 +155,15 @@ static bool has_feature(Flags flags, const char* name) {
 
 #endif
 
+/* Exported C has a list of its own, which follows the flags that it is compiled with. */
+#ifndef TS_FEATURES
+#define TS_FEATURES ts_program.features
+#endif
+
 int32_t ts_check_processor(TSError* error) {
   Flags flags = read_flags();
   char missing[512] = "";
-  for (const char* const* feature = ts_program.features; *feature; ++feature) {
+  for (const char* const* feature = TS_FEATURES; *feature; ++feature) {
     size_t used = strlen(missing);
     if (has_feature(flags, *feature)) continue;
     snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *feature);

@@ -37,6 +37,9 @@ void* ts_library_symbol(void* library, const char* name);
 /* The cores that this process may use. Two threads of one core count once. */
 int32_t ts_count_cores(void);
 
+/* The threads that `run` starts may use those cores, even if the caller is pinned to one. */
+void ts_run_unpinned(void (*run)(void* argument), void* argument);
+
 typedef struct TSThread {
   void (*run)(void* argument);
   void* argument;

@@ -6,6 +6,7 @@
  */
 #include <string.h>
 
+#include "float_mode.h"
 #include "runtime.h"
 
 enum {
@@ -33,6 +34,7 @@ struct TSPool {
   const void* closure;
   TSContext* contexts;
   int64_t chunk;
+  TSFloatMode mode; /* the caller's, so that a result is the same whoever computes it */
   _Atomic(TSContext*) failed;
 
   _Alignas(TS_CACHE_LINE) _Atomic int32_t working;
@@ -99,14 +101,18 @@ static void serve(void* argument) {
     if (epoch % 2 == 0) continue;
     atomic_fetch_add(&pool->working, 1);
     /* If the loop is still open now, the caller will see this thread and wait for it. */
-    bool is_open = atomic_load(&pool->epoch.value) == epoch;
-    if (is_open) work(pool, (int32_t)(member - pool->members));
+    if (atomic_load(&pool->epoch.value) == epoch) {
+      if (ts_float_mode() != pool->mode) ts_set_float_mode(pool->mode);
+      work(pool, (int32_t)(member - pool->members));
+    }
     atomic_fetch_sub(&pool->working, 1);
   }
 }
 
-static void start_workers(TSPool* pool, int32_t threads) {
-  for (; pool->size < threads; ++pool->size) {
+static void start_workers(void* argument) {
+  TSInstance* instance = argument;
+  TSPool* pool = atomic_load(&instance->pool);
+  for (; pool->size < instance->threads; ++pool->size) {
     Member* member = &pool->members[pool->size];
     member->pool = pool;
     member->thread = (TSThread){.run = serve, .argument = member};
@@ -131,7 +137,7 @@ static TSPool* pool_of(TSInstance* instance) {
     ts_free_aligned(pool);
     return current;
   }
-  start_workers(pool, instance->threads);
+  ts_run_unpinned(start_workers, instance);
   atomic_store(&pool->taken, false);
   return pool;
 }
@@ -159,6 +165,7 @@ int32_t ts_parallel(TSContext* context, TSTask task, const void* closure, int64_
   pool->task = task;
   pool->closure = closure;
   pool->contexts = workspace->contexts;
+  pool->mode = ts_float_mode();
   pool->chunk = count / (pool->size * CHUNKS_PER_SHARE) + 1;
   atomic_store_explicit(&pool->failed, NULL, memory_order_relaxed);
   for (int64_t i = 0, begin = 0; i < pool->size; ++i) {

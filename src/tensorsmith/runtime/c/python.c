@@ -6,11 +6,12 @@
  * anything else `python_call` returns NotImplemented, and the loader takes its general route.
  * runtime/builtin.py mirrors this.
  */
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime.h"
 
-enum { MOST_ARGUMENTS = 32, MOST_AXES = 8 };
+enum { FEW_ARGUMENTS = 32, MOST_AXES = 8 };
 enum { BUFFER_WRITABLE = 0x01, BUFFER_STRIDES_AND_FORMAT = 0x1c };
 
 typedef struct Object Object;
@@ -49,7 +50,7 @@ typedef struct Python {
 /* The loader fills this in when it meets PyTorch. */
 struct TSTorchExtension {
   int (*describe)(Object*, TSTensor*); /* from DLPack's exchange table */
-  Object *is_neg, *false_value;
+  Object *is_neg, *false_value, *note_write;
   Object *tensor_type, *parameter_type;
 };
 
@@ -121,6 +122,14 @@ static bool describe_torch(Object* item, TSTensor* tensor, TSValue* value) {
   return tensor->device.type == TS_CPU;
 }
 
+/* On a failure the general route tries again, and reports it. */
+static bool note_write(Object* tensor) {
+  Object* result = python.PyObject_CallFunctionObjArgs(ts_torch_extension.note_write, tensor, NULL);
+  if (!result) python.PyErr_Clear();
+  python.Py_DecRef(result);
+  return result;
+}
+
 /* Leaves `array->buffer.owner` set if there is a buffer to release. */
 static bool from_python(Object* item, const TSParameter* parameter, Array* array, TSValue* value) {
   Object* type = python.PyObject_Type(item);
@@ -132,7 +141,8 @@ static bool from_python(Object* item, const TSParameter* parameter, Array* array
   }
   if (parameter->ndim >= 0) {
     if (type == ts_torch_extension.tensor_type || type == ts_torch_extension.parameter_type) {
-      return describe_torch(item, &array->tensor, value);
+      return describe_torch(item, &array->tensor, value) &&
+             (!parameter->is_output || note_write(item));
     }
     if (type != python.array_type) return false;
     if (!python.PyObject_GetBuffer(item, &array->buffer, BUFFER_STRIDES_AND_FORMAT)) {
@@ -210,10 +220,16 @@ static Object* python_call(Object* self, Object* const* items, ptrdiff_t count) 
   for (int32_t i = 0; count != function->count && i < function->count; ++i) {
     missing += function->parameters[i].is_output;
   }
-  Array arrays[MOST_ARGUMENTS];
-  TSValue values[MOST_ARGUMENTS];
+  bool handled = count + missing == function->count;
+  /* A decoder has two arguments for each layer. */
+  Array few[FEW_ARGUMENTS], *arrays = few;
+  TSValue few_values[FEW_ARGUMENTS], *values = few_values;
+  if (handled && count > FEW_ARGUMENTS) {
+    arrays = malloc((size_t)count * (sizeof *arrays + sizeof *values));
+    handled = arrays;
+    values = handled ? (TSValue*)(arrays + count) : NULL;
+  }
   int32_t done = 0;
-  bool handled = count <= MOST_ARGUMENTS && count + missing == function->count;
   for (const TSParameter* parameter = function->parameters; handled && done < count; ++parameter) {
     if (missing && parameter->is_output) continue;
     handled = from_python(items[done], parameter, &arrays[done], &values[done]);
@@ -224,6 +240,7 @@ static Object* python_call(Object* self, Object* const* items, ptrdiff_t count) 
   while (done--) {
     if (arrays[done].buffer.owner) python.PyBuffer_Release(&arrays[done].buffer);
   }
+  if (arrays != few) free(arrays);
   return result;
 }
 

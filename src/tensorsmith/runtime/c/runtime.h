@@ -17,6 +17,9 @@
 #define TS_GPU 0
 #endif
 
+/* The build also defines TS_HOLDS_EXECUTOR and TS_HOLDS_PARAMS: 1 if the files of executor/, or of
+ * params/, are compiled too, and else 0. */
+
 typedef struct TSImport TSImport;
 typedef struct TSLane TSLane;
 typedef struct TSPool TSPool;
@@ -97,6 +100,7 @@ TSWorkspace* ts_borrow_workspace(TSInstance* instance);
 void ts_return_workspace(TSWorkspace* workspace);
 bool ts_workspaces_idle(const TSInstance* instance);
 void ts_free_workspaces(TSInstance* instance);
+bool ts_add_blocks(TSBlocks* blocks, int32_t index); /* empty ones, up to `index` at least */
 
 /* pool.c */
 void ts_stop_pool(TSInstance* instance);
@@ -106,6 +110,7 @@ int32_t ts_usable_cores(void);
 int32_t ts_check_processor(TSError* error);
 
 /* arguments.c */
+bool ts_is_on_host(TSDevice device);
 int64_t ts_dense_bytes(TSDataType dtype, int32_t ndim, const int64_t* shape); /* -1: impossible */
 const TSTensor* ts_tensor_in(const TSValue* value); /* null if it holds none */
 const TSTensor* ts_bind_tensor(TSError* error, const TSParameter* parameter, const TSValue* value);
@@ -134,16 +139,20 @@ int32_t ts_find_weights(const TSInstance* instance, const void** weights, TSErro
 uint64_t ts_weights_serial(const void* weights);
 void ts_free_weights(TSInstance* instance);
 
-/* graph.c */
+/* executor/, or else no_executor.c */
 int32_t ts_create_executor(TSInstance* instance, const char* json, size_t size, TSDevice device,
                            TSExecutor** result);
 void ts_destroy_executor(TSExecutor* executor);
-
-/* executor.c */
 const char* ts_executor_method(int32_t method);
 const TSParameter* ts_executor_parameter(const TSExecutor* executor, int32_t position);
 int32_t ts_executor_call(TSExecutor* executor, const char* name, const TSValue* arguments,
                          int32_t count, TSValue* result);
+/* Lends the executor to another library, for the same kind of device. */
+typedef struct TSExecutorExtension {
+  int32_t (*create)(const TSLibrary* library, TSInstance* instance, const char* json, size_t size,
+                    TSDevice device, TSExecutor** result);
+} TSExecutorExtension;
+extern const TSExecutorExtension ts_executor_extension;
 
 /* ffi.c */
 void* ts_tvm_function(const char* name); /* null if the host has no tvm-ffi */
@@ -161,7 +170,7 @@ typedef struct TSTorchExtension TSTorchExtension;
 extern TSTorchExtension ts_torch_extension;
 
 /* library.c */
-int32_t ts_find(const char* name);
+extern const TSLibrary ts_library_table;
 int32_t ts_call(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
                 const TSAllocator* allocator);
 int32_t ts_request(TSInstance* instance, int32_t function, const TSValue* arguments, int32_t count,
@@ -173,7 +182,6 @@ TSInstance* ts_default_instance(void);
 extern const TSDevices ts_device_table;
 int32_t ts_run_on_device(TSContext* context, TSFrame* frame);
 int32_t ts_bind_device_output(TSContext* context, TSFrame* frame, int32_t index, int64_t bytes);
-int32_t ts_run_graph_on_device(const TSExecutor* executor);
 int32_t ts_call_from_tvm(TSInstance* instance, int32_t function, const TSValue* arguments,
                          int32_t count);
 void ts_leave_gpus(TSInstance* instance);

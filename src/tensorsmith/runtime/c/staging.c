@@ -106,6 +106,7 @@ static int32_t stage(TSContext* context, TSArgument* argument) {
 
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
   const TSParameter* parameters = frame->function->parameters;
+  const int32_t* sources = frame->function->sources;
   TSArgument* arguments = frame->arguments;
   for (int32_t i = 0; i < frame->function->count; ++i) {
     const TSTensor* tensor = arguments[i].tensor;
@@ -121,7 +122,8 @@ int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
     if (!parameters[i].is_output || !arguments[i].tensor) continue;
     Span written = span_of(arguments[i].tensor);
     for (int32_t j = 0; j < frame->function->count; ++j) {
-      if (i == j) continue;
+      bool takes_place = sources && sources[i] == j && arguments[i].data == arguments[j].data;
+      if (i == j || takes_place) continue;
       Span other = span_of(arguments[j].tensor);
       if (written.begin >= other.end || other.begin >= written.end) continue;
       if (parameters[j].is_output) {

@@ -1,7 +1,7 @@
 /* Weights that come from a .params file, for a library that was exported without them. */
 #include <string.h>
 
-#include "readers.h"
+#include "params.h"
 
 struct TSWeights {
   TSWeights* next; /* among those retired */
@@ -52,7 +52,7 @@ void ts_free_weights(TSInstance* instance) { replace_weights(instance, NULL); }
 
 int32_t ts_load_params(TSInstance* instance, const void* data, size_t size) {
   TSError* error = ts_thread_error();
-  if (ts_program.weights) {
+  if (!TS_HOLDS_PARAMS || ts_program.weights) {
     return ts_raise(error, "ValueError", "this library takes no .params file; %s",
                     ts_program.layout ? "give it to the graph executor" : "it holds its weights");
   }

@@ -58,7 +58,7 @@ void ts_free_workspaces(TSInstance* instance) {
   }
 }
 
-static bool add_blocks(TSBlocks* blocks, int32_t index) {
+bool ts_add_blocks(TSBlocks* blocks, int32_t index) {
   int32_t count = 2 * index + 8;
   TSBlock* items = realloc(blocks->items, (size_t)count * sizeof *items);
   if (!items) return false;
@@ -86,7 +86,7 @@ static bool grow_block(TSBlock* block, size_t bytes, size_t kept) {
 TS_INLINE void* block_of(TSContext* context, TSBlocks* blocks, int32_t index, int64_t bytes,
                          int64_t kept) {
   bool possible = bytes >= 0 && (uint64_t)bytes <= (uint64_t)PTRDIFF_MAX;
-  if (possible && (index < blocks->count || add_blocks(blocks, index))) {
+  if (possible && (index < blocks->count || ts_add_blocks(blocks, index))) {
     TSBlock* block = &blocks->items[index];
     bool fits = block->memory && block->bytes >= (size_t)bytes;
     if (fits || grow_block(block, (size_t)bytes, (size_t)kept)) return block->memory;

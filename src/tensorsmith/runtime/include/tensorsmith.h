@@ -313,20 +313,34 @@ static inline uint64_t ts_field_(const char* file, size_t size, uint64_t at, siz
   return value;
 }
 
-/* The least length that the file's own headers allow, or 0 if it is neither ELF nor Mach-O. */
-static inline uint64_t ts_whole_length_(const char* file, size_t size) {
-  uint64_t magic = ts_field_(file, size, 0, 4), end = 64;
+/* Whether the file reaches `end`, and has only zeros in the `bytes` before it. */
+static inline bool ts_zeros_before_(const char* file, size_t size, uint64_t end, uint64_t bytes) {
+  if (end > size || end < bytes) return false;
+  while (bytes && !file[end - bytes]) --bytes;
+  return !bytes;
+}
+
+/* The least length that the file's own headers allow, or 0 if it is neither ELF nor Mach-O. `blank`
+ * says if zeros stand for its last part: a table of sections, names of symbols or a signature. */
+static inline uint64_t ts_whole_length_(const char* file, size_t size, bool* blank) {
+  uint64_t magic = ts_field_(file, size, 0, 4), end = 64, signature = 0;
   if (magic == 0x464c457f) {
     uint64_t sections = ts_field_(file, size, 58, 2) * ts_field_(file, size, 60, 2);
-    return sections ? ts_field_(file, size, 40, 8) + sections : end;
+    if (!sections) return end;
+    end = ts_field_(file, size, 40, 8) + sections;
+    *blank = ts_zeros_before_(file, size, end, 16);
+    return end;
   }
   if (magic != 0xfeedfacf) return 0;
   for (uint64_t at = 32, left = ts_field_(file, size, 16, 4); left && at < size; --left) {
-    bool is_segment = ts_field_(file, size, at, 4) == 0x19;
+    uint64_t command = ts_field_(file, size, at, 4);
     uint64_t last = ts_field_(file, size, at + 40, 8) + ts_field_(file, size, at + 48, 8);
-    if (is_segment && last > end) end = last;
+    if (command == 0x19 && last > end) end = last;
+    if (command == 0x1d) signature = ts_field_(file, size, at + 8, 4);
     at += ts_field_(file, size, at + 4, 4);
   }
+  uint64_t length = __builtin_bswap32((uint32_t)ts_field_(file, size, signature + 4, 4));
+  *blank = ts_zeros_before_(file, size, signature ? signature + (length ? length : 32) : end, 32);
   return end;
 }
 
@@ -349,7 +363,9 @@ static inline int32_t ts_check_machine_(const char* triple, int length, const ch
 static inline int32_t ts_check_file_(const char* file, size_t size, const char* path,
                                      TSError* error) {
   enum { FORMAT_VERSION = 1, RECORD_HEADER = 32 };
-  uint64_t needed = ts_whole_length_(file, size);
+  bool blank = false;
+  uint64_t needed = ts_whole_length_(file, size, &blank);
+  if (blank) return ts_refuse_(error, "%s is damaged: it ends in zeros", path);
   size_t start = needed ? ts_search_(file, size, 0, "\x89tensorsmith\r\n\x1a\n") : size;
   if (start == size && size >= needed) {
     bool by_tvm = needed && ts_search_(file, size, 0, "__tvm_") < size;

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith import ops
-from tensorsmith.errors import ModelError, ShapeError
-from tensorsmith.frontends.onnx.node import Node, converts
-from tensorsmith.graph.graph import Value
-from tensorsmith.graph.symbolic import elements_of
-from tensorsmith.ir.build import cast
-from tensorsmith.ir.dtype import INDEX
-from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.sizes import ceil_divide, larger, normal, product, smaller
-from tensorsmith.ops import creation, indexing, logic, movement, selection, slicing
-from tensorsmith.ops.validate import normal_axes, normal_axis, replaced, require_rank
+from tensorsmith.common.errors import ModelError, ShapeError
+from tensorsmith.compiler import ops
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.graph.symbolic import elements_of
+from tensorsmith.compiler.ir.build import cast
+from tensorsmith.compiler.ir.dtype import INDEX
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ir.sizes import ceil_divide, larger, normal, product, smaller
+from tensorsmith.compiler.ops import creation, indexing, logic, movement, selection, slicing
+from tensorsmith.compiler.ops.validate import normal_axes, normal_axis, replaced, require_rank
+from tensorsmith.frontends.onnx.node import Node, converts, maps
 
 
 @converts("Slice")
@@ -97,7 +97,7 @@ def _center_crop_pad(node: Node) -> Any:
 @converts("Trilu")
 def _trilu(node: Node) -> Any:
     offset = node.scalar(1) if node.optional(1) else 0
-    return movement.triangle(node.input(0), offset, upper=bool(node.attribute("upper", 1)))
+    return movement.triangle(node.input(0), offset, upper=node.flag("upper", True))
 
 
 @converts("Gather")
@@ -108,25 +108,12 @@ def _gather(node: Node) -> Any:
     return indexing.gather(x, indices, axis)
 
 
-@converts("GatherElements")
-def _gather_elements(node: Node) -> Any:
-    return indexing.gather_elements(node.input(0), node.input(1), node.attribute("axis", 0))
-
-
-@converts("GatherND")
-def _gather_nd(node: Node) -> Any:
-    return indexing.gather_nd(node.input(0), node.input(1), node.attribute("batch_dims", 0))
-
-
-@converts("Scatter", "ScatterElements")
-def _scatter_elements(node: Node) -> Any:
-    axis, reduction = node.attribute("axis", 0), node.attribute("reduction", "none")
-    return indexing.scatter_elements(*map(node.input, range(3)), axis, reduction)
-
-
-@converts("ScatterND")
-def _scatter_nd(node: Node) -> Any:
-    return indexing.scatter_nd(*map(node.input, range(3)), node.attribute("reduction", "none"))
+maps("GatherElements", indexing.gather_elements, 2, axis=0)
+maps("GatherND", indexing.gather_nd, 2, batch_dims=0)
+maps("Scatter", indexing.scatter_elements, 3, axis=0, reduction="none")
+maps("ScatterElements", indexing.scatter_elements, 3, axis=0, reduction="none")
+maps("ScatterND", indexing.scatter_nd, 3, reduction="none")
+maps("ReverseSequence", indexing.reverse_sequences, 2, time_axis=0, batch_axis=1)
 
 
 @converts("TensorScatter")
@@ -149,12 +136,6 @@ def _one_hot(node: Node) -> Any:
     return indexing.one_hot(indices, node.input(2), depth, node.attribute("axis", -1))
 
 
-@converts("ReverseSequence")
-def _reverse_sequence(node: Node) -> Any:
-    axes = node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
-    return indexing.reverse_sequences(node.input(0), node.input(1), *axes)
-
-
 @converts("NonZero")
 def _nonzero(node: Node) -> Any:
     return node.sizing.nonzero(node.input(0))
@@ -173,7 +154,7 @@ def _unique(node: Node) -> Any:
     others = replaced(range(x.ndim), axis)
     shape = x.shape[axis], product(replaced(x.shape, axis))
     rows = ops.reshape(ops.transpose(x, (axis, *others)), shape)
-    firsts, groups, sizes, found = selection.unique_rows(rows, bool(node.attribute("sorted", 1)))
+    firsts, groups, sizes, found = selection.unique_rows(rows, node.flag("sorted", True))
     (count,) = node.sizing.sizes(found)
     firsts, sizes = (slicing.narrow(padded, 0, 0, count) for padded in (firsts, sizes))
     return indexing.gather(x, firsts, axis), firsts, groups, sizes

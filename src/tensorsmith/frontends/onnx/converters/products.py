@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith import ops
-from tensorsmith.errors import ShapeError
-from tensorsmith.frontends.onnx.node import Node, converts
-from tensorsmith.graph.graph import Value
-from tensorsmith.ir.dtype import FLOAT64
-from tensorsmith.ir.sizes import different_size, format_shape
-from tensorsmith.ops.einsum import einsum
-from tensorsmith.ops.linear_algebra import determinant, grouped_matmul
-from tensorsmith.ops.precision import converted, widened
-from tensorsmith.ops.validate import require_rank
+from tensorsmith.common.errors import ShapeError
+from tensorsmith.compiler import ops
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir.dtype import FLOAT64
+from tensorsmith.compiler.ir.sizes import different_size, format_shape
+from tensorsmith.compiler.ops.einsum import einsum
+from tensorsmith.compiler.ops.linear_algebra import determinant, grouped_matmul
+from tensorsmith.compiler.ops.precision import converted, widened
+from tensorsmith.compiler.ops.validate import require_rank
+from tensorsmith.frontends.onnx.node import Node, converts, maps
 
 
 def _transposed(x: Value, wanted: int) -> Any:
@@ -21,9 +21,8 @@ def _transposed(x: Value, wanted: int) -> Any:
     return ops.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if wanted and rank > 1 else x
 
 
-@converts("MatMul")
-def _matmul(node: Node) -> Any:
-    return ops.matmul(node.input(0), node.input(1))
+maps("MatMul", ops.matmul, 2)
+maps("Det", determinant)
 
 
 @converts("Gemm")
@@ -65,10 +64,4 @@ def _grouped_matmul(node: Node) -> Any:
 
 @converts("Einsum")
 def _einsum(node: Node) -> Any:
-    operands = [node.input(0), *map(node.input, range(1, len(node.inputs)))]
-    return einsum(node.attribute("equation"), operands)
-
-
-@converts("Det")
-def _det(node: Node) -> Any:
-    return determinant(node.input(0))
+    return einsum(node.attribute("equation"), node.all_inputs())

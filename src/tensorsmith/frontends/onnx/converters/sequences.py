@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorsmith import ops
-from tensorsmith.errors import BoundsError, ModelError, ShapeError, UnsupportedError
+from tensorsmith.common.errors import BoundsError, ModelError, ShapeError, UnsupportedError
+from tensorsmith.compiler import ops
+from tensorsmith.compiler.ops import movement, slicing
+from tensorsmith.compiler.ops.validate import normal_axis
 from tensorsmith.frontends.onnx.converters.parts import split
-from tensorsmith.frontends.onnx.loops import MOST_UNROLLED
+from tensorsmith.frontends.onnx.loop_and_scan import MOST_UNROLLED
 from tensorsmith.frontends.onnx.node import Node, TensorList, converts
-from tensorsmith.ops import movement, slicing
-from tensorsmith.ops.validate import normal_axis
 
 
 def _position(node: Node, at: int, default: int, *, may_append: bool = False) -> int:

@@ -4,20 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import onnx
-
-from tensorsmith import ops
-from tensorsmith.errors import ModelError
+from tensorsmith.common.errors import ModelError
+from tensorsmith.compiler import ops
+from tensorsmith.compiler.ir.dtype import FLOAT32
+from tensorsmith.compiler.ir.sizes import product
+from tensorsmith.compiler.ops.fourier import cosine_window, dft, mel_filters, stft
+from tensorsmith.compiler.ops.validate import require_rank
 from tensorsmith.frontends.onnx.node import Node, converts
-from tensorsmith.frontends.onnx.reader import element_type
-from tensorsmith.ir.dtype import DType
-from tensorsmith.ir.sizes import product
-from tensorsmith.ops.fourier import cosine_window, dft, mel_filters, stft
-from tensorsmith.ops.validate import require_rank
-
-
-def _output_type(node: Node) -> DType:
-    return element_type(node.attribute("output_datatype", onnx.TensorProto.FLOAT))
 
 
 @converts("DFT")
@@ -29,7 +22,7 @@ def _dft(node: Node) -> Any:
         if others:
             raise ModelError("it takes one axis")
     length = None if node.optional(1) is None else node.size(1)
-    inverse, onesided = (bool(node.attribute(name, 0)) for name in ("inverse", "onesided"))
+    inverse, onesided = (node.flag(name) for name in ("inverse", "onesided"))
     return dft(node.input(0), axis, length, inverse, onesided)
 
 
@@ -43,7 +36,7 @@ def _stft(node: Node) -> Any:
         length = node.size(3)
     else:
         length = x.shape[1] if window is None else product(window.shape)
-    return stft(x, window, length, node.size(1), bool(node.attribute("onesided", 1)))
+    return stft(x, window, length, node.size(1), node.flag("onesided", True))
 
 
 @converts("HannWindow", "HammingWindow", "BlackmanWindow")
@@ -54,11 +47,11 @@ def _window(node: Node) -> Any:
         "HammingWindow": (node.attribute("alpha", alpha), -node.attribute("beta", beta)),
         "BlackmanWindow": (0.42, -0.5, 0.08),
     }[node.proto.op_type]
-    periodic = bool(node.attribute("periodic", 1))
-    return node.graph.call(cosine_window, node.size(0), terms, periodic, _output_type(node))
+    periodic, dtype = node.flag("periodic", True), node.dtype("output_datatype", FLOAT32)
+    return node.graph.call(cosine_window, node.size(0), terms, periodic, dtype)
 
 
 @converts("MelWeightMatrix")
 def _mel_weight_matrix(node: Node) -> Any:
-    counts = (node.size(at) for at in range(3))
-    return node.graph.call(mel_filters, *counts, node.scalar(3), node.scalar(4), _output_type(node))
+    counts, dtype = map(node.size, range(3)), node.dtype("output_datatype", FLOAT32)
+    return node.graph.call(mel_filters, *counts, node.scalar(3), node.scalar(4), dtype)

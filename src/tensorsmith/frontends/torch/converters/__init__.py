@@ -1,13 +1,7 @@
-"""Importing this package registers a converter for every supported ATen operator."""
+"""A module per family of ATen operators. Importing this package registers them all."""
 
-from tensorsmith.frontends.torch.converters import (
-    arithmetic,
-    control,
-    indexing,
-    layers,
-    scalars,
-    spectral,
-    tensors,
-)
+import importlib
+import pkgutil
 
-__all__ = ["arithmetic", "control", "indexing", "layers", "scalars", "spectral", "tensors"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

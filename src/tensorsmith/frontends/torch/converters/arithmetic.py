@@ -7,21 +7,43 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from tensorsmith.common.errors import ArgumentError
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir.build import const
+from tensorsmith.compiler.ir.dtype import BOOL, FLOAT16, UINT8
+from tensorsmith.compiler.ir.sizes import product, same_size
+from tensorsmith.compiler.ops import activations, logic, normalization, pointwise, reductions, scans
+from tensorsmith.compiler.ops.einsum import einsum
+from tensorsmith.compiler.ops.matrix_products import matmul
+from tensorsmith.compiler.ops.movement import reshape, transpose
+from tensorsmith.compiler.ops.precision import working_dtype
+from tensorsmith.compiler.ops.validate import normal_axes
 from tensorsmith.frontends.torch.call import Call, Operand, converts
-from tensorsmith.graph.graph import Value
-from tensorsmith.ir.dtype import BOOL, UINT8
-from tensorsmith.ops import activations, logic, normalization, pointwise, reductions, scans
-from tensorsmith.ops.einsum import einsum
-from tensorsmith.ops.movement import reshape, transpose
-from tensorsmith.ops.precision import working_dtype
-from tensorsmith.ops.products import matmul
 
 Dims = int | Sequence[int] | None
 
 
 def _operands(call: Call, *operands: Operand) -> list[Value]:
-    """`operands` in the type that the result is worked out in, which has 32 bits for a half."""
-    return [call.tensor(x, working_dtype(call.dtype)) for x in operands]
+    """`operands` rounded to the result's type, then in the type that it is worked out in."""
+    return [_unrounded(call, call.tensor(x)) for x in operands]
+
+
+def _unrounded(call: Call, x: Operand) -> Value:
+    return call.tensor(x, working_dtype(call.dtype))
+
+
+def _is_lone(x: Operand) -> bool:
+    return not isinstance(x, Value) or same_size(product(x.shape), 1)
+
+
+def _is_number(x: Operand, number: float) -> bool:
+    return isinstance(x, int | float) and x == number
+
+
+def _scaling(function: Callable[..., Any], call: Call, x: Operand, factor: Operand) -> Any:
+    """A lone factor or divisor is the one operand that PyTorch does not round to a half."""
+    factor = factor if _is_lone(factor) else call.tensor(factor)
+    return function(*_operands(call, x), _unrounded(call, factor))
 
 
 def _in_result_type(function: Callable[..., Any], call: Call, *operands: Operand) -> Any:
@@ -36,26 +58,15 @@ def _in_promoted_type(function: Callable[..., Any], call: Call, *operands: Opera
     return function(*(call.tensor(x, call.promoted) for x in operands))
 
 
-def hypot(a: Value, b: Value) -> Any:
-    x, y = (pointwise.cast(side, "float64") for side in (a, b))
-    return pointwise.sqrt(x * x + y * y)
-
-
 _SAME_NAME = (
-    "acos acosh asin asinh atan atan2 atanh cos cosh erf exp expm1 floor_divide fmod log log1p "
-    "maximum minimum reciprocal remainder rsqrt sign sin sinh sqrt tan tanh"
+    "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 fmod hypot log log10 "
+    "log1p log2 maximum minimum reciprocal remainder rsqrt sin sinh sqrt tan tanh"
 )
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(pointwise, name) for name in _SAME_NAME.split()},
     "abs": pointwise.absolute,
     "neg": pointwise.negative,
-    "mul": pointwise.multiply,
-    "div": pointwise.divide,
-    "exp2": partial(pointwise.power, 2.0),
-    "log2": lambda x: pointwise.log(x) / math.log(2),
-    "log10": lambda x: pointwise.log(x) / math.log(10),
-    "hypot": hypot,
-    "erfc": lambda x: 1 - pointwise.erf(x),
+    "sign": lambda x: logic.where(logic.is_nan(x), 0, pointwise.sign(x)),
     "bitwise_and": logic.bitwise_and,
     "bitwise_or": logic.bitwise_or,
     "bitwise_xor": logic.bitwise_xor,
@@ -68,6 +79,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "logical_or": logic.bitwise_or,
     "logical_xor": logic.bitwise_xor,
     "logical_not": logic.invert,
+}
+_SCALING = {
+    "mul": pointwise.multiply,
+    "div": pointwise.divide,
+    "floor_divide": pointwise.floor_divide,
 }
 _WITH_ATTRIBUTES: dict[str, Callable[..., Any]] = {
     "elu": activations.elu,
@@ -91,6 +107,7 @@ _COMPARISONS = {
 
 for _table, _converter in (
     (_ELEMENTWISE, _in_result_type),
+    (_SCALING, _scaling),
     (_WITH_ATTRIBUTES, _with_attributes),
     (_COMPARISONS, _in_promoted_type),
 ):
@@ -106,40 +123,49 @@ for _name in ("ceil", "floor", "round", "trunc"):
     converts(_name)(partial(_rounded, getattr(pointwise, _name)))
 
 
-def _times(call: Call, x: Operand, factor: Operand) -> Any:
-    if isinstance(factor, int | float) and factor == 1:
+def times(call: Call, x: Operand, factor: Operand) -> Any:
+    if _is_number(factor, 1):
         return _operands(call, x)[0]
-    return pointwise.multiply(*_operands(call, x, factor))
+    return _scaling(pointwise.multiply, call, x, factor)
 
 
-@converts("add")
-def _add(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Any:
-    return _times(call, a, 1) + _times(call, b, alpha)
+def _add(
+    function: Callable[..., Any], call: Call, a: Operand, b: Operand, alpha: Operand = 1
+) -> Any:
+    factor = alpha if _is_number(alpha, 1) else call.tensor(call.fitting(alpha))
+    return function(*_operands(call, a), times(call, b, factor))
 
 
-@converts("sub")
-def _subtract(call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Any:
-    return _times(call, a, 1) - _times(call, b, alpha)
+converts("add")(partial(_add, pointwise.add))
+converts("sub")(partial(_add, pointwise.subtract))
 
 
 @converts("div.Tensor_mode", "div.Scalar_mode")
 def _divide(call: Call, a: Operand, b: Operand, *, rounding_mode: str | None) -> Any:
     if rounding_mode == "floor":
-        return pointwise.floor_divide(*_operands(call, a, b))
-    quotient = pointwise.divide(*_operands(call, a, b))
+        return _scaling(pointwise.floor_divide, call, a, b)
+    quotient = _scaling(pointwise.divide, call, a, b)
+    quotient = quotient if _is_lone(b) else call.tensor(quotient)
     return _rounded(pointwise.trunc, call, quotient) if rounding_mode else quotient
 
 
 @converts("pow")
 def _power(call: Call, base: Operand, exponent: Operand) -> Any:
-    if isinstance(exponent, int | float):
-        return pointwise.power(*_operands(call, base), exponent)
-    return pointwise.power(*_operands(call, base, exponent))
+    if not isinstance(exponent, int | float):
+        return pointwise.power(*_operands(call, base, exponent))
+    [x] = _operands(call, base)
+    if exponent in (0.5, -0.5) and call.dtype is not FLOAT16:
+        return pointwise.sqrt(x) if exponent > 0 else pointwise.rsqrt(x)
+    if exponent < 0 and not x.dtype.is_float:
+        raise ArgumentError("an integer cannot be raised to a negative power")
+    if call.dtype.is_half:
+        exponent = float(const(exponent, call.dtype).value)
+    return pointwise.power(x, exponent if x.dtype.is_float else call.fitting(exponent))
 
 
 @converts("round.decimals")
 def _round_to(call: Call, x: Value, *, decimals: int) -> Any:
-    wide, scale = _operands(call, x, 10 ** abs(decimals))
+    wide, scale = _unrounded(call, x), _unrounded(call, 10.0 ** abs(decimals))
     return (
         pointwise.round(wide / scale) * scale
         if decimals < 0
@@ -149,8 +175,19 @@ def _round_to(call: Call, x: Value, *, decimals: int) -> Any:
 
 @converts("clamp")
 def _clamp(call: Call, x: Value, low: Operand | None = None, high: Operand | None = None) -> Any:
-    bounds = (None if bound is None else call.tensor(bound) for bound in (low, high))
+    bounds = (None if bound is None else call.tensor(call.fitting(bound)) for bound in (low, high))
     return pointwise.clip(call.tensor(x), *bounds)
+
+
+@converts("logit")
+def _logit(call: Call, x: Value, epsilon: float | None = None) -> Any:
+    """The bounds are rounded, and in a half `1 - epsilon` may well be 1."""
+    x = call.tensor(x)
+    if epsilon is not None and epsilon >= 0:
+        low = call.tensor(epsilon)
+        x = logic.where(logic.less(x, low), low, pointwise.minimum(x, 1 - low))
+    wide = _unrounded(call, x)
+    return pointwise.log(wide / (1 - wide))
 
 
 @converts("hardtanh")
@@ -161,6 +198,11 @@ def _hardtanh(call: Call, x: Value, low: Operand = -1, high: Operand = 1) -> Any
 @converts("where.self")
 def _where(call: Call, condition: Value, a: Operand, b: Operand) -> Any:
     return logic.where(call.tensor(condition, BOOL), call.tensor(a), call.tensor(b))
+
+
+@converts("masked_fill.Scalar")
+def _masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Any:
+    return _where(call, mask, call.fitting(value), x)
 
 
 @converts("isnan")
@@ -192,9 +234,21 @@ def _reduce(
 converts("sum.default", "sum.dim_IntList")(partial(_reduce, reductions.sum))
 converts("mean.default", "mean.dim")(partial(_reduce, reductions.mean))
 converts("prod.default", "prod.dim_int")(partial(_reduce, reductions.prod))
-converts("amax", "max")(partial(_reduce, reductions.max))
-converts("amin", "min")(partial(_reduce, reductions.min))
 converts("logsumexp")(partial(_reduce, reductions.log_sum_exp))
+
+
+def _pick(
+    function: Callable[..., Any], call: Call, x: Value, dim: Dims = None, keepdim: bool = False
+) -> Any:
+    message = "an empty axis has no largest or smallest element"
+    call.sizing.require(
+        product(x.shape[at] for at in normal_axes(_axes(x, dim), x.ndim)) > 0, message
+    )
+    return _reduce(function, call, x, dim, keepdim)
+
+
+converts("amax", "max")(partial(_pick, reductions.max))
+converts("amin", "min")(partial(_pick, reductions.min))
 
 
 @converts("any.default", "any.dim", "any.dims")
@@ -210,10 +264,24 @@ def _variance(
     return reductions.variance(x, _axes(x, dim), keepdim, 1 if correction is None else correction)
 
 
-@converts("var_mean.correction")
-def _variance_and_mean(call: Call, x: Value, dim: Dims = None, **options: Any) -> Any:
+@converts("std.correction")
+def _deviation(call: Call, x: Value, dim: Dims = None, **options: Any) -> Any:
+    """PyTorch squares in float64. Scaling by a power of two gives float32 the same reach."""
+    wide = _unrounded(call, x)
+    top = reductions.max(pointwise.absolute(wide), _axes(x, dim), keepdims=True)
+    scale = logic.where(logic.less(top, 2.0**-30), 2.0**75, call.tensor(1, wide.dtype))
+    scale = logic.where(logic.greater(top, 2.0**50), 2.0**-75, scale)
+    scaled = pointwise.sqrt(_variance(call, wide * scale, dim, **options))
+    return call.tensor(scaled / reshape(scale, scaled.shape))
+
+
+def _with_mean(spread: Any, call: Call, x: Value, dim: Dims = None, **options: Any) -> Any:
     mean = reductions.mean(x, _axes(x, dim), options.get("keepdim", False))
-    return _variance(call, x, dim, **options), mean
+    return spread(call, x, dim, **options), mean
+
+
+converts("var_mean.correction")(partial(_with_mean, _variance))
+converts("std_mean.correction")(partial(_with_mean, _deviation))
 
 
 @converts("linalg_vector_norm")
@@ -225,7 +293,7 @@ def _norm(
         return reductions.sum(call.tensor(logic.not_equal(x, 0)), axes, keepdim)
     if math.isinf(order):
         extreme = reductions.max if order > 0 else reductions.min
-        return extreme(pointwise.absolute(x), axes, keepdim)
+        return _pick(extreme, call, pointwise.absolute(x), dim, keepdim)
     return reductions.norm(x, axes, keepdim, order)
 
 
@@ -269,18 +337,17 @@ def _matmul(call: Call, a: Value, b: Value) -> Any:
 
 @converts("linear")
 def _linear(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Any:
-    product = matmul(x, transpose(weight))
-    return product if bias is None else product + bias
+    mapped = matmul(x, transpose(weight))
+    return mapped if bias is None else mapped + bias
 
 
 @converts("addmm", "baddbmm", "addmv")
 def _add_product(
     call: Call, bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1
 ) -> Any:
-    product = _times(call, matmul(a, b), alpha)
+    scaled = times(call, matmul(a, b), alpha)
     # With a factor of 0 the bias may be uninitialised, and its NaNs do not spread.
-    is_ignored = isinstance(beta, int | float) and beta == 0
-    return product if is_ignored else product + _times(call, bias, beta)
+    return scaled if _is_number(beta, 0) else scaled + times(call, bias, beta)
 
 
 @converts("einsum")

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir import build
+from tensorsmith.compiler.ir.dtype import BOOL, FLOAT64, INDEX
+from tensorsmith.compiler.ir.expr import Dim, Expr
+from tensorsmith.compiler.ir.sizes import product
+from tensorsmith.compiler.ir.stmt import verbatim
 from tensorsmith.frontends.torch.call import CONVERTERS, Call, Scalar, converts
-from tensorsmith.graph.graph import Value
-from tensorsmith.ir import build
-from tensorsmith.ir.dtype import BOOL, FLOAT64, INDEX
-from tensorsmith.ir.expr import Dim, Expr
-from tensorsmith.ir.sizes import product
-from tensorsmith.ir.stmt import verbatim
 
 
 def _number(x: Scalar) -> Expr:

@@ -9,18 +9,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.ir.build import call as intrinsic
+from tensorsmith.compiler.ir.build import cast
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ir.sizes import product
+from tensorsmith.compiler.ops import pointwise
+from tensorsmith.compiler.ops.broadcasting import broadcast_shape
+from tensorsmith.compiler.ops.fourier import dft
+from tensorsmith.compiler.ops.movement import broadcast_to, reshape, stack
+from tensorsmith.compiler.ops.slicing import take_one
 from tensorsmith.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS, Call, Complex, converts
-from tensorsmith.frontends.torch.converters.arithmetic import hypot
-from tensorsmith.graph.graph import Value
-from tensorsmith.ir.build import call as intrinsic
-from tensorsmith.ir.build import cast
-from tensorsmith.ir.expr import Dim
-from tensorsmith.ir.sizes import product
-from tensorsmith.ops import pointwise
-from tensorsmith.ops.broadcasting import broadcast_shape
-from tensorsmith.ops.fourier import dft
-from tensorsmith.ops.movement import broadcast_to, reshape, stack
-from tensorsmith.ops.slicing import take_one
 
 takes_complex = partial(converts, table=COMPLEX_CONVERTERS)
 
@@ -48,7 +47,7 @@ def _polar(call: Call, length: Value, angle: Value) -> Complex:
 
 @takes_complex("abs")
 def _magnitude(call: Call, z: Complex) -> Any:
-    return hypot(z.real, z.imag)
+    return pointwise.hypot(z.real, z.imag)
 
 
 @takes_complex("angle")

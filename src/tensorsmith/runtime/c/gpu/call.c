@@ -1,6 +1,5 @@
 /* A call on a GPU. Kernels want dense, aligned and disjoint tensors in their own context. Any other
  * goes through a copy, as a tensor of the host does. */
-#include "executor.h"
 #include "gpu.h"
 
 typedef struct TSBinding {
@@ -26,7 +25,7 @@ static TSGpu* locate_arguments(const TSFrame* frame, TSBinding* bindings, TSErro
     TSPlace* place = &bindings[i].place;
     bindings[i] = (TSBinding){0};
     if (!tensor) continue;
-    bool on_device = tensor->device.type != TS_CPU;
+    bool on_device = !ts_is_on_host(tensor->device);
     if (on_device && leader && leader->tensor->device.index != tensor->device.index) {
       ts_raise(error, "ValueError", "'%s' is on %s and '%s' is on %s; a call uses one device",
                leader->name, ts_device_text(leader->tensor->device).text, parameter->name,
@@ -121,13 +120,13 @@ int32_t ts_bind_device_output(TSContext* context, TSFrame* frame, int32_t index,
 static int32_t time_entry(TSContext* context, TSFrame* frame) {
   TSQueue* queue = &context->workspace->lane->queue;
   const TSRequest* request = frame->request;
-  TS_TRY(ts_driver.start_clock(queue));
+  TS_TRY(ts_driver_start_clock(queue));
   int64_t start = ts_now();
   int32_t status = 0;
   for (int64_t i = 0; !status && i < request->repeats; ++i) {
     status = frame->function->entry(context, frame);
   }
-  TS_TRY(ts_driver.stop_clock(queue, request->seconds) || status);
+  TS_TRY(ts_driver_stop_clock(queue, request->seconds) || status);
   /* The device's clock sees nothing of a function that launches nothing. */
   if (*request->seconds <= 0) *request->seconds = 1e-9 * (double)(ts_now() - start);
   return 0;
@@ -150,30 +149,4 @@ int32_t ts_run_on_device(TSContext* context, TSFrame* frame) {
   if (context->workspace->lane) return run_on_lane(context, frame, bindings);
   TS_TRY(ts_open_lane(context, gpu, request_of(frame)->options.stream));
   return ts_close_lane(context, run_on_lane(context, frame, bindings));
-}
-
-/* The steps share one lane, so the host waits at most once. */
-static int32_t run_device_steps(TSContext* context, const TSExecutor* executor) {
-  TSGpu* gpu = ts_find_gpu(executor->device.index, NULL, &context->error);
-  TS_TRY(!gpu || ts_open_lane(context, gpu, NULL));
-  int32_t status = 0;
-  for (int32_t i = 0; !status && i < executor->step_count; ++i) {
-    const TSStep* step = &executor->steps[i];
-    TSRequest request = {.options.device = gpu->index};
-    TSFrame frame = {.function = &ts_program.functions[step->function], .request = &request};
-    context->depth = 0;
-    if (ts_run(context, &frame, step->arguments, step->count)) {
-      status = ts_add_origin(&context->error, "node", step->name);
-    }
-  }
-  return ts_close_lane(context, status);
-}
-
-int32_t ts_run_graph_on_device(const TSExecutor* executor) {
-  TSWorkspace* workspace = ts_borrow_workspace(executor->instance);
-  if (!workspace) return ts_raise(ts_thread_error(), "MemoryError", "cannot allocate a workspace");
-  int32_t status = run_device_steps(workspace->contexts, executor);
-  if (status) *ts_thread_error() = workspace->contexts[0].error;
-  ts_return_workspace(workspace);
-  return status;
 }

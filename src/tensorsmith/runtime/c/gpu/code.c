@@ -38,7 +38,7 @@ int32_t ts_load_module(TSQueue* queue, const TSImport* import, void** module) {
              code->architecture);
     ts_list(&held, label);
     if (!suits(code, info)) continue;
-    if (!ts_driver.load(queue, code, module)) return 0;
+    if (!ts_driver_load(queue, code, module)) return 0;
     tried = true;
   }
   if (tried) return -1;

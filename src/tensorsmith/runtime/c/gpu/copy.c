@@ -14,14 +14,14 @@ int32_t ts_locate(const TSTensor* tensor, const char* name, bool is_written, TSP
   TSParameter parameter = {.name = name, .is_output = is_written};
   TS_TRY(ts_check_memory(error, &parameter, tensor, place->is_dense));
   int64_t offset = (int64_t)tensor->byte_offset;
-  if (tensor->device.type == TS_CPU) {
+  if (ts_is_on_host(tensor->device)) {
     place->first = (int64_t)(uintptr_t)tensor->data + offset;
     return 0;
   }
   int32_t count;
   TSAllocation found = {.bytes = -1};
   TS_TRY(ts_count_gpus(&count, error));
-  if (ts_driver.locate(tensor->data, tensor->device.index, &found, error)) {
+  if (ts_driver_locate(tensor->data, tensor->device.index, &found, error)) {
     return ts_add_origin(error, "tensor", name);
   }
   if (found.bytes >= 0 &&
@@ -62,15 +62,15 @@ static int32_t transfer_device(TSQueue* queue, const TSPlace* place, void* dense
   TSMemory memory = ts_view(ts_memory_of(place), place->reach.begin);
   size_t bytes = (size_t)(place->reach.end - place->reach.begin);
   if (place->is_dense) {
-    return writes ? ts_driver.upload(queue, memory, dense, bytes)
-                  : ts_driver.download(queue, dense, memory, bytes);
+    return writes ? ts_driver_upload(queue, memory, dense, bytes)
+                  : ts_driver_download(queue, dense, memory, bytes);
   }
   TSTensor image = *place->tensor;
   image.byte_offset = (uint64_t)-place->reach.begin;
   TS_TRY(!(image.data = host_room(queue->error, (int64_t)bytes)));
-  bool failed = ts_driver.download(queue, image.data, memory, bytes) ||
+  bool failed = ts_driver_download(queue, image.data, memory, bytes) ||
                 transfer_host(queue->error, place, &image, dense, writes) ||
-                (writes && ts_driver.upload(queue, memory, image.data, bytes));
+                (writes && ts_driver_upload(queue, memory, image.data, bytes));
   free(image.data);
   return -failed;
 }
@@ -80,8 +80,8 @@ static int32_t transfer_any(TSQueue* queue, const TSPlace* place, void* dense, b
   if (place->gpu == queue->gpu) return transfer_device(queue, place, dense, writes);
   TSQueue other;
   TS_TRY(ts_begin_queue(&other, place->gpu, NULL, queue->error));
-  bool failed = transfer_device(&other, place, dense, writes) || ts_driver.finish(&other);
-  ts_driver.end(&other);
+  bool failed = transfer_device(&other, place, dense, writes) || ts_driver_finish(&other);
+  ts_driver_end(&other);
   return -failed;
 }
 
@@ -91,7 +91,7 @@ int32_t ts_copy_places(TSQueue* queue, const TSPlace* from, const TSPlace* to) {
   if (!to->gpu && to->is_dense) return transfer_any(queue, from, (void*)to->first, false);
   bool are_here = from->gpu == queue->gpu && to->gpu == queue->gpu;
   if (are_here && from->is_dense && to->is_dense && !ts_places_overlap(from, to)) {
-    return ts_driver.copy(queue, ts_memory_of(to), ts_memory_of(from), (size_t)from->bytes);
+    return ts_driver_copy(queue, ts_memory_of(to), ts_memory_of(from), (size_t)from->bytes);
   }
   void* dense = host_room(queue->error, from->bytes);
   bool failed =

@@ -53,45 +53,46 @@ typedef struct TSDriver {
   const char* const* formats; /* of the code that it loads; ends with null */
   bool has_shared_context;    /* every library's default context is the same one */
   bool has_shared_stream;     /* and so is its null stream, so there is no need to wait for that */
-
-  /* Loads the driver and counts its devices. It is not called again once it has succeeded. */
-  int32_t (*start)(int32_t* count, TSError* error);
-  /* Completes `gpu`, which has an index and, unless it is the default, a context. */
-  int32_t (*open)(TSGpu* gpu, TSError* error);
-  void (*close)(TSGpu* gpu);
-  int32_t (*locate)(void* data, int32_t index, TSAllocation* allocation, TSError* error);
   /* Null if the tensors decide the context. */
   int32_t (*locate_stream)(void* stream, void** context, TSError* error);
   /* The handle for the `data` of one of TVM's tensors. Null if they are the same. */
   void* (*unwrap)(void* data);
-
-  int32_t (*begin)(TSQueue* queue);
-  void (*end)(TSQueue* queue); /* submits the work, and does not wait */
-  int32_t (*finish)(TSQueue* queue);
-  int32_t (*finish_all)(TSQueue* queue); /* the device's other streams too */
-  /* Moves `fence`, which starts as null, behind the work so far. `await` ends its life. */
-  int32_t (*mark)(TSQueue* queue, void** fence);
-  int32_t (*await)(TSQueue* queue, void* fence);
-  int32_t (*start_clock)(TSQueue* queue);
-  int32_t (*stop_clock)(TSQueue* queue, double* seconds);
-
-  /* No size is 0. Work in progress may still use what is released. */
-  int32_t (*allocate)(TSQueue* queue, size_t bytes, void** handle);
-  void (*release)(TSQueue* queue, void* handle);
-  /* The first two are done with the host's memory when they return. */
-  int32_t (*upload)(TSQueue* queue, TSMemory to, const void* from, size_t bytes);
-  int32_t (*download)(TSQueue* queue, void* to, TSMemory from, size_t bytes);
-  int32_t (*copy)(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes);
-
-  int32_t (*load)(TSQueue* queue, const TSDeviceCode* code, void** module);
-  void (*unload)(TSQueue* queue, void* module);
-  /* One thread at a time uses the kernel. */
-  int32_t (*load_kernel)(TSQueue* queue, void* module, const char* name, TSLoadedKernel* kernel);
-  void (*unload_kernel)(void* kernel);
-  int32_t (*launch)(TSQueue* queue, void* kernel, const TSLaunch* launch);
 } TSDriver;
 
 extern const TSDriver ts_driver;
+
+/* Loads the driver and counts its devices. It is not called again once it has succeeded. */
+int32_t ts_driver_start(int32_t* count, TSError* error);
+/* Completes `gpu`, which has an index and, unless it is the default, a context. */
+int32_t ts_driver_open(TSGpu* gpu, TSError* error);
+void ts_driver_close(TSGpu* gpu);
+int32_t ts_driver_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error);
+
+int32_t ts_driver_begin(TSQueue* queue);
+void ts_driver_end(TSQueue* queue); /* submits the work, and does not wait */
+int32_t ts_driver_finish(TSQueue* queue);
+int32_t ts_driver_finish_all(TSQueue* queue); /* the device's other streams too */
+/* Moves `fence`, which starts as null, behind the work so far. `await` ends its life. */
+int32_t ts_driver_mark(TSQueue* queue, void** fence);
+int32_t ts_driver_await(TSQueue* queue, void* fence);
+int32_t ts_driver_start_clock(TSQueue* queue);
+int32_t ts_driver_stop_clock(TSQueue* queue, double* seconds);
+
+/* No size is 0. Work in progress may still use what is released. */
+int32_t ts_driver_allocate(TSQueue* queue, size_t bytes, void** handle);
+void ts_driver_release(TSQueue* queue, void* handle);
+/* The first two are done with the host's memory when they return. */
+int32_t ts_driver_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes);
+int32_t ts_driver_download(TSQueue* queue, void* to, TSMemory from, size_t bytes);
+int32_t ts_driver_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes);
+
+int32_t ts_driver_load(TSQueue* queue, const TSDeviceCode* code, void** module);
+void ts_driver_unload(TSQueue* queue, void* module);
+/* One thread at a time uses the kernel. */
+int32_t ts_driver_load_kernel(TSQueue* queue, void* module, const char* name,
+                              TSLoadedKernel* kernel);
+void ts_driver_unload_kernel(void* kernel);
+int32_t ts_driver_launch(TSQueue* queue, void* kernel, const TSLaunch* launch);
 
 /* Opens the file that the environment's `variable` names, or else the first of `files` that loads.
  * It stays loaded for good. `files` ends with null. */

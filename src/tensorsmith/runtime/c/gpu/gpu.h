@@ -4,16 +4,6 @@
 
 #include "driver.h"
 
-typedef struct TSDeviceBlock {
-  void* handle;
-  size_t bytes;
-} TSDeviceBlock;
-
-typedef struct TSDeviceBlocks {
-  TSDeviceBlock* items;
-  int32_t count;
-} TSDeviceBlocks;
-
 typedef struct TSDeviceWeights {
   void* handle;
   uint64_t serial;
@@ -46,9 +36,9 @@ struct TSLane {
   TSResidence* residence;
   const TSModule* module;
   TSDeviceWeights* weights;
-  TSLoadedKernel* kernels;         /* each is loaded at its first launch */
-  TSDeviceBlocks pushed, reserved; /* by depth, and by slot */
-  TSDeviceBlocks staged;           /* by parameter */
+  TSLoadedKernel* kernels;   /* each is loaded at its first launch */
+  TSBlocks pushed, reserved; /* by depth, and by slot */
+  TSBlocks staged;           /* by parameter */
   void* status;
   /* The last call that used the blocks may still be running: until `fence`, on `fenced_stream`. */
   void *fence, *fenced_stream;
@@ -102,9 +92,9 @@ int32_t ts_prepare_lane(TSContext* context, TSFrame* frame); /* its module and w
 
 /* memory.c */
 int32_t ts_allocate_on(TSQueue* queue, size_t bytes, void** handle);
-int32_t ts_device_block(TSLane* lane, TSDeviceBlocks* blocks, int32_t index, int64_t bytes,
-                        int64_t kept, TSMemory* memory);
-void ts_release_blocks(TSQueue* queue, const TSDeviceBlocks* blocks);
+int32_t ts_device_block(TSLane* lane, TSBlocks* blocks, int32_t index, int64_t bytes, int64_t kept,
+                        TSMemory* memory);
+void ts_release_blocks(TSQueue* queue, const TSBlocks* blocks);
 
 /* launch.c */
 int32_t ts_check_status(TSContext* context);

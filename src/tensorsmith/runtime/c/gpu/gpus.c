@@ -78,7 +78,7 @@ bool ts_driver_is_usable(void) { return !is_forked() && !atomic_load(&is_exiting
 
 static int32_t start_driver(TSError* error) {
   int32_t count = 0;
-  TS_TRY(ts_driver.start(&count, error));
+  TS_TRY(ts_driver_start(&count, error));
   if (!count) return ts_raise(error, "RuntimeError", "the %s driver has no device", ts_driver.name);
   watch_for_exit();
   atomic_store(&gpu_count, count);
@@ -116,7 +116,7 @@ static TSGpu* add_gpu(int32_t index, void* context, TSError* error) {
   }
   *gpu = (TSGpu){.next = atomic_load(&gpus), .index = index, .is_default = !context};
   gpu->context = context;
-  if (ts_driver.open(gpu, error)) {
+  if (ts_driver_open(gpu, error)) {
     free(gpu);
     return NULL;
   }
@@ -156,14 +156,14 @@ TSGpu* ts_gpu_for_stream(int32_t index, TSGpu* gpu, void* stream, TSError* error
 
 int32_t ts_begin_queue(TSQueue* queue, TSGpu* gpu, void* stream, TSError* error) {
   *queue = (TSQueue){.gpu = gpu, .stream = stream ? stream : gpu->stream, .error = error};
-  return ts_driver.begin(queue);
+  return ts_driver_begin(queue);
 }
 
 void ts_stop_driver(void) {
   if (!stop_watching_for_exit() || is_forked()) return;
   for (TSGpu *gpu = atomic_exchange(&gpus, NULL), *next; gpu; gpu = next) {
     next = gpu->next;
-    ts_driver.close(gpu);
+    ts_driver_close(gpu);
     free(gpu);
   }
 }

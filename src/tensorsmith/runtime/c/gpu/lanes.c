@@ -41,7 +41,7 @@ static TSLane* lane_on(TSWorkspace* workspace, TSGpu* gpu) {
 static int32_t await_fence(TSLane* lane, TSQueue* queue) {
   void* fence = lane->fence;
   lane->fence = NULL;
-  return fence ? ts_driver.await(queue, fence) : 0;
+  return fence ? ts_driver_await(queue, fence) : 0;
 }
 
 int32_t ts_open_lane(TSContext* context, TSGpu* gpu, void* stream) {
@@ -64,22 +64,22 @@ int32_t ts_close_lane(TSContext* context, int32_t status) {
   if (status) {
     TSError ignored;
     queue->error = &ignored;
-    ts_driver.finish(queue);
+    ts_driver_finish(queue);
     queue->error = &context->error;
   } else if (lane->must_wait) {
-    status = ts_driver.finish(queue);
+    status = ts_driver_finish(queue);
   } else if (lane->uses_blocks) {
     lane->fenced_stream = queue->stream;
-    status = ts_driver.mark(queue, &lane->fence);
+    status = ts_driver_mark(queue, &lane->fence);
   }
-  ts_driver.end(queue);
+  ts_driver_end(queue);
   context->workspace->lane = NULL;
   return status;
 }
 
 static void drop_weights(TSQueue* queue, TSDeviceWeights* weights) {
   if (!weights || --weights->users) return;
-  if (queue) ts_driver.release(queue, weights->handle);
+  if (queue) ts_driver_release(queue, weights->handle);
   free(weights);
 }
 
@@ -92,8 +92,8 @@ static int32_t upload_weights(TSQueue* queue, TSResidence* residence, const void
   size_t bytes = (size_t)ts_program.weight_bytes;
   /* Calls on other streams will read them without waiting for this one. */
   bool failed = ts_allocate_on(queue, bytes, &weights->handle) ||
-                (bytes && ts_driver.upload(queue, (TSMemory){weights->handle, 0}, data, bytes)) ||
-                ts_driver.finish(queue);
+                (bytes && ts_driver_upload(queue, (TSMemory){weights->handle, 0}, data, bytes)) ||
+                ts_driver_finish(queue);
   if (!failed) residence->weights = weights;
   if (failed) drop_weights(weights->handle ? queue : NULL, weights);
   return -failed;
@@ -113,7 +113,7 @@ static int32_t take_weights(TSLane* lane, const void* weights) {
 
 static void unload_kernels(TSLane* lane) {
   for (int32_t i = 0; i < ts_device_program.kernel_count; ++i) {
-    if (lane->kernels[i].handle) ts_driver.unload_kernel(lane->kernels[i].handle);
+    if (lane->kernels[i].handle) ts_driver_unload_kernel(lane->kernels[i].handle);
     lane->kernels[i].handle = NULL;
   }
 }
@@ -162,7 +162,7 @@ static void free_lane(TSLane* lane, TSQueue* queue) {
     ts_release_blocks(queue, &lane->pushed);
     ts_release_blocks(queue, &lane->reserved);
     ts_release_blocks(queue, &lane->staged);
-    if (lane->status) ts_driver.release(queue, lane->status);
+    if (lane->status) ts_driver_release(queue, lane->status);
   }
   drop_weights(queue, lane->weights);
   free(lane->pushed.items);
@@ -185,7 +185,7 @@ static void free_residence(TSInstance* instance, TSResidence* residence, TSQueue
   drop_weights(queue, residence->weights);
   for (TSModule *module = residence->modules, *next; module; module = next) {
     next = module->next;
-    if (queue) ts_driver.unload(queue, module->handle);
+    if (queue) ts_driver_unload(queue, module->handle);
     free(module);
   }
   free(residence);
@@ -198,7 +198,7 @@ void ts_leave_gpus(TSInstance* instance) {
     instance->residences = residence->next;
     bool began = ts_driver_is_usable() && !ts_begin_queue(&queue, residence->gpu, NULL, &ignored);
     free_residence(instance, residence, began ? &queue : NULL);
-    if (began) ts_driver.end(&queue);
+    if (began) ts_driver_end(&queue);
   }
   for (TSImport *code = atomic_exchange(&instance->code, NULL), *older; code; code = older) {
     older = code->older;

@@ -32,8 +32,8 @@ static int32_t check_limits(const TSQueue* queue, const TSKernel* kernel, const 
 
 static int32_t clear_status(TSLane* lane) {
   static const TSStatus clear;
-  if (!ts_driver.upload(&lane->queue, (TSMemory){lane->status, 0}, &clear, sizeof clear)) return 0;
-  ts_driver.release(&lane->queue, lane->status);
+  if (!ts_driver_upload(&lane->queue, (TSMemory){lane->status, 0}, &clear, sizeof clear)) return 0;
+  ts_driver_release(&lane->queue, lane->status);
   lane->status = NULL;
   return -1;
 }
@@ -43,7 +43,7 @@ int32_t ts_check_status(TSContext* context) {
   TSStatus status;
   if (!lane->may_have_failed) return 0;
   lane->may_have_failed = false;
-  TS_TRY(ts_driver.download(&lane->queue, &status, (TSMemory){lane->status, 0}, sizeof status));
+  TS_TRY(ts_driver_download(&lane->queue, &status, (TSMemory){lane->status, 0}, sizeof status));
   if (!status.claimed) return 0;
   TS_TRY(clear_status(lane));
   if (status.check < 0 || status.check >= ts_device_program.check_count) {
@@ -59,14 +59,14 @@ static int32_t launch_on_lane(TSLane* lane, int32_t number, TSLaunch launch) {
   TSLoadedKernel* loaded = &lane->kernels[number];
   TS_TRY(check_limits(queue, kernel, &launch));
   if (!loaded->handle) {
-    TS_TRY(ts_driver.load_kernel(queue, lane->module->handle, kernel->name, loaded));
+    TS_TRY(ts_driver_load_kernel(queue, lane->module->handle, kernel->name, loaded));
   }
   int64_t threads = launch.block[0] * launch.block[1] * launch.block[2];
   if (threads > loaded->max_threads) {
     return beyond_limit(queue, "threads in a block", " of this kernel", threads,
                         loaded->max_threads);
   }
-  if (!kernel->can_fail) return ts_driver.launch(queue, loaded->handle, &launch);
+  if (!kernel->can_fail) return ts_driver_launch(queue, loaded->handle, &launch);
   if (!lane->status) {
     TS_TRY(ts_allocate_on(queue, sizeof(TSStatus), &lane->status) || clear_status(lane));
   }
@@ -75,7 +75,7 @@ static int32_t launch_on_lane(TSLane* lane, int32_t number, TSLaunch launch) {
   buffers[launch.buffer_count++] = (TSMemory){lane->status, 0};
   launch.buffers = buffers;
   lane->may_have_failed = true;
-  return ts_driver.launch(queue, loaded->handle, &launch);
+  return ts_driver_launch(queue, loaded->handle, &launch);
 }
 
 int32_t ts_launch(TSContext* context, int32_t number, const int64_t grid[3], const int64_t block[3],

@@ -1,5 +1,4 @@
 /* A call's working memory on the device. Like the host's, it is kept from call to call. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "gpu.h"
@@ -7,7 +6,7 @@
 int32_t ts_allocate_on(TSQueue* queue, size_t bytes, void** handle) {
   const TSGpu* gpu = queue->gpu;
   bool possible = bytes <= (uint64_t)gpu->info.memory_bytes;
-  if (possible && !ts_driver.allocate(queue, bytes ? bytes : 1, handle)) return 0;
+  if (possible && !ts_driver_allocate(queue, bytes ? bytes : 1, handle)) return 0;
   *handle = NULL;
   if (possible && strcmp(queue->error->kind, "MemoryError")) return -1;
   return ts_raise(
@@ -16,47 +15,43 @@ int32_t ts_allocate_on(TSQueue* queue, size_t bytes, void** handle) {
       ts_driver.name, gpu->index, (long long)gpu->info.memory_bytes);
 }
 
-static int32_t grow_device_block(TSQueue* queue, TSDeviceBlock* block, size_t bytes, size_t kept) {
-  TSDeviceBlock old = *block;
+static int32_t grow_device_block(TSQueue* queue, TSBlock* block, size_t bytes, size_t kept) {
+  TSBlock old = *block;
   kept = kept < old.bytes ? kept : old.bytes;
-  if (!kept && old.handle) {
-    ts_driver.release(queue, old.handle);
-    *block = (TSDeviceBlock){0};
+  if (!kept && old.memory) {
+    ts_driver_release(queue, old.memory);
+    *block = (TSBlock){0};
   }
   /* Room to spare saves a size that keeps growing from an allocation each time. */
-  TSDeviceBlock fresh = {NULL, old.bytes + old.bytes / 2};
-  if (fresh.bytes <= bytes || ts_allocate_on(queue, fresh.bytes, &fresh.handle)) {
-    TS_TRY(ts_allocate_on(queue, fresh.bytes = bytes, &fresh.handle));
+  TSBlock fresh = {NULL, old.bytes + old.bytes / 2};
+  if (fresh.bytes <= bytes || ts_allocate_on(queue, fresh.bytes, &fresh.memory)) {
+    TS_TRY(ts_allocate_on(queue, fresh.bytes = bytes, &fresh.memory));
   }
   *block = fresh;
   if (!kept) return 0;
   int32_t status =
-      ts_driver.copy(queue, (TSMemory){fresh.handle, 0}, (TSMemory){old.handle, 0}, kept);
-  ts_driver.release(queue, old.handle);
+      ts_driver_copy(queue, (TSMemory){fresh.memory, 0}, (TSMemory){old.memory, 0}, kept);
+  ts_driver_release(queue, old.memory);
   return status;
 }
 
-int32_t ts_device_block(TSLane* lane, TSDeviceBlocks* blocks, int32_t index, int64_t bytes,
-                        int64_t kept, TSMemory* memory) {
-  if (index >= blocks->count) {
-    int32_t count = 2 * index + 8;
-    TSDeviceBlock* items = realloc(blocks->items, (size_t)count * sizeof *items);
-    if (!items) return ts_raise(lane->queue.error, "MemoryError", "cannot allocate a table");
-    memset(items + blocks->count, 0, (size_t)(count - blocks->count) * sizeof *items);
-    *blocks = (TSDeviceBlocks){items, count};
+int32_t ts_device_block(TSLane* lane, TSBlocks* blocks, int32_t index, int64_t bytes, int64_t kept,
+                        TSMemory* memory) {
+  if (index >= blocks->count && !ts_add_blocks(blocks, index)) {
+    return ts_raise(lane->queue.error, "MemoryError", "cannot allocate a table");
   }
-  TSDeviceBlock* block = &blocks->items[index];
-  if (!block->handle || block->bytes < (size_t)bytes) {
+  TSBlock* block = &blocks->items[index];
+  if (!block->memory || block->bytes < (size_t)bytes) {
     TS_TRY(grow_device_block(&lane->queue, block, (size_t)bytes, (size_t)kept));
   }
   lane->uses_blocks |= bytes > 0;
-  *memory = (TSMemory){block->handle, 0};
+  *memory = (TSMemory){block->memory, 0};
   return 0;
 }
 
-void ts_release_blocks(TSQueue* queue, const TSDeviceBlocks* blocks) {
+void ts_release_blocks(TSQueue* queue, const TSBlocks* blocks) {
   for (int32_t i = 0; i < blocks->count; ++i) {
-    if (blocks->items[i].handle) ts_driver.release(queue, blocks->items[i].handle);
+    if (blocks->items[i].memory) ts_driver_release(queue, blocks->items[i].memory);
   }
 }
 
@@ -76,14 +71,10 @@ int32_t ts_device_reserve(TSContext* context, int64_t slot, int64_t bytes, int64
 void* ts_device_stream(TSContext* context) { return context->workspace->lane->queue.stream; }
 
 int32_t ts_upload(TSContext* context, TSMemory to, const void* from, int64_t bytes) {
-  return bytes ? ts_driver.upload(&context->workspace->lane->queue, to, from, (size_t)bytes) : 0;
+  return bytes ? ts_driver_upload(&context->workspace->lane->queue, to, from, (size_t)bytes) : 0;
 }
 
 int32_t ts_download(TSContext* context, void* to, TSMemory from, int64_t bytes) {
   TS_TRY(ts_check_status(context));
-  return bytes ? ts_driver.download(&context->workspace->lane->queue, to, from, (size_t)bytes) : 0;
-}
-
-int32_t ts_device_copy(TSContext* context, TSMemory to, TSMemory from, int64_t bytes) {
-  return bytes ? ts_driver.copy(&context->workspace->lane->queue, to, from, (size_t)bytes) : 0;
+  return bytes ? ts_driver_download(&context->workspace->lane->queue, to, from, (size_t)bytes) : 0;
 }

@@ -26,7 +26,7 @@ static int32_t allocate_memory(int32_t device, size_t bytes, void** data) {
   TSGpu* gpu = ts_find_gpu(device, NULL, error);
   TS_TRY(!gpu || ts_begin_queue(&queue, gpu, NULL, error));
   int32_t status = ts_allocate_on(&queue, bytes, data);
-  ts_driver.end(&queue);
+  ts_driver_end(&queue);
   return status;
 }
 
@@ -36,11 +36,11 @@ static void release_memory(int32_t device, void* data) {
   TSAllocation found = {0};
   int32_t count;
   if (!data || !ts_driver_is_usable() || ts_count_gpus(&count, &ignored)) return;
-  if (ts_driver.locate(data, device, &found, &ignored)) return;
+  if (ts_driver_locate(data, device, &found, &ignored)) return;
   TSGpu* gpu = ts_find_gpu(device, found.context, &ignored);
   if (!gpu || ts_begin_queue(&queue, gpu, NULL, &ignored)) return;
-  ts_driver.release(&queue, data);
-  ts_driver.end(&queue);
+  ts_driver_release(&queue, data);
+  ts_driver_end(&queue);
 }
 
 /* The source says what both must be, and the checks of a call's arguments do the rest. */
@@ -72,8 +72,8 @@ static int32_t copy_tensors(const TSTensor* from, const TSTensor* to, void* stre
   TS_TRY(ts_begin_queue(&queue, gpu, stream, error));
   bool waits = !stream && !ts_driver.has_shared_stream;
   bool failed =
-      ts_copy_places(&queue, &source, &destination) || (waits && ts_driver.finish(&queue));
-  ts_driver.end(&queue);
+      ts_copy_places(&queue, &source, &destination) || (waits && ts_driver_finish(&queue));
+  ts_driver_end(&queue);
   return -failed;
 }
 
@@ -82,8 +82,8 @@ static int32_t synchronize(int32_t device, void* stream) {
   TSQueue queue;
   TSGpu* gpu = ts_gpu_for_stream(device, NULL, stream, error);
   TS_TRY(!gpu || ts_begin_queue(&queue, gpu, stream, error));
-  int32_t status = stream ? ts_driver.finish(&queue) : ts_driver.finish_all(&queue);
-  ts_driver.end(&queue);
+  int32_t status = stream ? ts_driver_finish(&queue) : ts_driver_finish_all(&queue);
+  ts_driver_end(&queue);
   return status;
 }
 

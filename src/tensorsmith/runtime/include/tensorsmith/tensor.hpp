@@ -51,7 +51,7 @@ inline constexpr bool is_versioned = false;
 template <typename Managed>
 inline constexpr bool is_versioned<Managed, std::void_t<decltype(Managed::flags)>> = true;
 
-inline constexpr uint64_t dlpack_read_only = 1;
+inline constexpr uint64_t dlpack_read_only = 1, dlpack_copied = 2;
 inline constexpr std::align_val_t cache_line{64};
 
 }  // namespace detail
@@ -112,7 +112,8 @@ class Tensor {
     bool is_read_only = false;
     if constexpr (detail::is_versioned<Managed>) {
       if (managed->version.major != 1) throw Error("ValueError", "expected DLPack version 1");
-      is_read_only = managed->flags & detail::dlpack_read_only;
+      // What is written to a producer's copy would never reach its tensor.
+      is_read_only = managed->flags & (detail::dlpack_read_only | detail::dlpack_copied);
     }
     TSTensor view;
     static_assert(sizeof view == sizeof managed->dl_tensor);
@@ -202,6 +203,8 @@ class Tensor {
         strides[axis] = given.strides ? given.strides[axis] : static_cast<int64_t>(step);
         is_strided |= shape[axis] > 1 && static_cast<uint64_t>(strides[axis]) != step;
       }
+      // DLPack's pinned and managed memory, which the host can address.
+      if (int32_t t = given.device.type; t == 3 || t == 11 || t == 13) view.device = {TS_CPU, 0};
       view.shape = shape.data();
       view.strides = is_strided ? strides.data() : nullptr;
     }

@@ -4,9 +4,12 @@
 
 enum { TS_CUDA_CONSTANTS(TS_ENUMERATOR) };
 
-static struct { TS_CUDA_CALLS(TS_CALL_MEMBER) } cuda;
+static struct {
+  TS_CUDA_CALLS(TS_CALL_MEMBER)
+} cuda;
 
-static int32_t cuda_failure(TSError* error, const char* call, int status) {
+static int32_t cuda_check(TSError* error, const char* call, int status) {
+  if (!status) return 0;
   const char *name = NULL, *text = NULL;
   cuda.cuGetErrorName(status, &name);
   cuda.cuGetErrorString(status, &text);
@@ -15,13 +18,9 @@ static int32_t cuda_failure(TSError* error, const char* call, int status) {
                   text ? text : "no description");
 }
 
-static int32_t cuda_check(TSError* error, const char* call, int status) {
-  return status ? cuda_failure(error, call, status) : 0;
-}
-
 #define CUDA(error, call, ...) cuda_check(error, #call, cuda.call(__VA_ARGS__))
 
-static int32_t cuda_start(int32_t* count, TSError* error) {
+int32_t ts_driver_start(int32_t* count, TSError* error) {
 #if defined(_WIN32)
   static const char* const files[] = {"nvcuda.dll", NULL};
 #else
@@ -40,7 +39,7 @@ static int cuda_attribute(int device, int attribute) {
   return value;
 }
 
-static int32_t cuda_open(TSGpu* gpu, TSError* error) {
+int32_t ts_driver_open(TSGpu* gpu, TSError* error) {
   TSDeviceInfo* info = &gpu->info;
   int device;
   size_t bytes;
@@ -62,10 +61,10 @@ static int32_t cuda_open(TSGpu* gpu, TSError* error) {
 }
 
 /* Releasing the primary context could free tensors that outlive this library. */
-static void cuda_close(TSGpu* gpu) { (void)gpu; }
+void ts_driver_close(TSGpu* gpu) { (void)gpu; }
 
 /* Memory from a pool or from the virtual memory functions has no context. */
-static int32_t cuda_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error) {
+int32_t ts_driver_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error) {
   int attributes[] = {CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                       CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
   int type = 0, owner = index;
@@ -78,21 +77,21 @@ static int32_t cuda_locate(void* data, int32_t index, TSAllocation* allocation, 
   return ts_raise(error, "ValueError", "its data is on cuda(%d), not cuda(%d)", owner, index);
 }
 
-static int32_t cuda_begin(TSQueue* queue) {
+int32_t ts_driver_begin(TSQueue* queue) {
   return CUDA(queue->error, cuCtxPushCurrent_v2, queue->gpu->context);
 }
 
-static void cuda_end(TSQueue* queue) {
+void ts_driver_end(TSQueue* queue) {
   void* context;
   (void)queue;
   cuda.cuCtxPopCurrent_v2(&context);
 }
 
-static int32_t cuda_finish(TSQueue* queue) {
+int32_t ts_driver_finish(TSQueue* queue) {
   return CUDA(queue->error, cuStreamSynchronize, queue->stream);
 }
 
-static int32_t cuda_finish_all(TSQueue* queue) {
+int32_t ts_driver_finish_all(TSQueue* queue) {
   return cuda_check(queue->error, "cuCtxSynchronize", cuda.cuCtxSynchronize());
 }
 
@@ -101,21 +100,21 @@ static int32_t cuda_record(TSQueue* queue, void** event, unsigned flags) {
   return CUDA(queue->error, cuEventRecord, *event, queue->stream);
 }
 
-static int32_t cuda_mark(TSQueue* queue, void** fence) {
+int32_t ts_driver_mark(TSQueue* queue, void** fence) {
   return cuda_record(queue, fence, CU_EVENT_DISABLE_TIMING);
 }
 
-static int32_t cuda_await(TSQueue* queue, void* fence) {
+int32_t ts_driver_await(TSQueue* queue, void* fence) {
   int32_t status = CUDA(queue->error, cuEventSynchronize, fence);
   cuda.cuEventDestroy_v2(fence);
   return status;
 }
 
-static int32_t cuda_start_clock(TSQueue* queue) {
+int32_t ts_driver_start_clock(TSQueue* queue) {
   return cuda_record(queue, &queue->first_event, CU_EVENT_DEFAULT);
 }
 
-static int32_t cuda_stop_clock(TSQueue* queue, double* seconds) {
+int32_t ts_driver_stop_clock(TSQueue* queue, double* seconds) {
   void *start = queue->first_event, *end = NULL;
   float milliseconds = 0;
   bool failed = cuda_record(queue, &end, CU_EVENT_DEFAULT) ||
@@ -127,7 +126,7 @@ static int32_t cuda_stop_clock(TSQueue* queue, double* seconds) {
   return -failed;
 }
 
-static int32_t cuda_allocate(TSQueue* queue, size_t bytes, void** handle) {
+int32_t ts_driver_allocate(TSQueue* queue, size_t bytes, void** handle) {
   uint64_t address;
   TS_TRY(CUDA(queue->error, cuMemAlloc_v2, &address, bytes));
   *handle = (void*)(uintptr_t)address;
@@ -135,7 +134,7 @@ static int32_t cuda_allocate(TSQueue* queue, size_t bytes, void** handle) {
 }
 
 /* cuMemFree "may" wait for the work that uses the memory. */
-static void cuda_release(TSQueue* queue, void* handle) {
+void ts_driver_release(TSQueue* queue, void* handle) {
   (void)queue;
   cuda.cuCtxSynchronize();
   cuda.cuMemFree_v2((uintptr_t)handle);
@@ -145,22 +144,22 @@ static uint64_t cuda_address(TSMemory memory) {
   return (uintptr_t)memory.handle + (uint64_t)memory.offset;
 }
 
-static int32_t cuda_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes) {
+int32_t ts_driver_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes) {
   TS_TRY(CUDA(queue->error, cuMemcpyHtoDAsync_v2, cuda_address(to), from, bytes, queue->stream));
-  return cuda_finish(queue);
+  return ts_driver_finish(queue);
 }
 
-static int32_t cuda_download(TSQueue* queue, void* to, TSMemory from, size_t bytes) {
+int32_t ts_driver_download(TSQueue* queue, void* to, TSMemory from, size_t bytes) {
   TS_TRY(CUDA(queue->error, cuMemcpyDtoHAsync_v2, to, cuda_address(from), bytes, queue->stream));
-  return cuda_finish(queue);
+  return ts_driver_finish(queue);
 }
 
-static int32_t cuda_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes) {
+int32_t ts_driver_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes) {
   return CUDA(queue->error, cuMemcpyDtoDAsync_v2, cuda_address(to), cuda_address(from), bytes,
               queue->stream);
 }
 
-static int32_t cuda_load(TSQueue* queue, const TSDeviceCode* code, void** module) {
+int32_t ts_driver_load(TSQueue* queue, const TSDeviceCode* code, void** module) {
   char log[768] = "";
   int options[] = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
   void* values[] = {log, (void*)(sizeof log - 1)};
@@ -171,14 +170,14 @@ static int32_t cuda_load(TSQueue* queue, const TSDeviceCode* code, void** module
                   queue->gpu->info.name, cause.message, log);
 }
 
-static void cuda_unload(TSQueue* queue, void* module) {
+void ts_driver_unload(TSQueue* queue, void* module) {
   (void)queue;
   cuda.cuCtxSynchronize();
   cuda.cuModuleUnload(module);
 }
 
-static int32_t cuda_load_kernel(TSQueue* queue, void* module, const char* name,
-                                TSLoadedKernel* kernel) {
+int32_t ts_driver_load_kernel(TSQueue* queue, void* module, const char* name,
+                              TSLoadedKernel* kernel) {
   void* function;
   int threads;
   TS_TRY(CUDA(queue->error, cuModuleGetFunction, &function, module, name));
@@ -188,9 +187,9 @@ static int32_t cuda_load_kernel(TSQueue* queue, void* module, const char* name,
   return 0;
 }
 
-static void cuda_unload_kernel(void* kernel) { (void)kernel; }
+void ts_driver_unload_kernel(void* kernel) { (void)kernel; }
 
-static int32_t cuda_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
+int32_t ts_driver_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
   int32_t buffers = launch->buffer_count, count = buffers + launch->scalar_count;
   uint64_t words[count + 1];
   void* parameters[count + 1];
@@ -210,26 +209,4 @@ const TSDriver ts_driver = {
     .formats = (const char* const[]){"cubin", "ptx", NULL},
     .has_shared_context = true,
     .has_shared_stream = true,
-    .start = cuda_start,
-    .open = cuda_open,
-    .close = cuda_close,
-    .locate = cuda_locate,
-    .begin = cuda_begin,
-    .end = cuda_end,
-    .finish = cuda_finish,
-    .finish_all = cuda_finish_all,
-    .mark = cuda_mark,
-    .await = cuda_await,
-    .start_clock = cuda_start_clock,
-    .stop_clock = cuda_stop_clock,
-    .allocate = cuda_allocate,
-    .release = cuda_release,
-    .upload = cuda_upload,
-    .download = cuda_download,
-    .copy = cuda_copy,
-    .load = cuda_load,
-    .unload = cuda_unload,
-    .load_kernel = cuda_load_kernel,
-    .unload_kernel = cuda_unload_kernel,
-    .launch = cuda_launch,
 };

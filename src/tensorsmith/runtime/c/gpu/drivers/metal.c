@@ -30,7 +30,9 @@ typedef struct MTLSize {
   X(void*, dispatch_data_create, (const void* data, size_t size, void* queue, void* destructor)) \
   X(void, dispatch_release, (void* object))
 
-static struct { TS_METAL_CALLS(TS_CALL_MEMBER) } mtl;
+static struct {
+  TS_METAL_CALLS(TS_CALL_MEMBER)
+} mtl;
 
 static void (*mtl_send_for_struct)(void);
 static void* mtl_devices[MTL_MOST_DEVICES];
@@ -38,9 +40,9 @@ static void* mtl_devices[MTL_MOST_DEVICES];
 /* A message must be sent as a function of exactly the method's type. `types` is in parentheses. */
 #define MTL_SPREAD(...) __VA_ARGS__
 #define MTL_GET(result, object, selector) \
-  ((result(*)(void*, void*))mtl.objc_msgSend)(object, mtl.sel_registerName(selector))
-#define MTL_SEND(result, types, object, selector, ...)           \
-  ((result(*)(void*, void*, MTL_SPREAD types))mtl.objc_msgSend)( \
+  ((result (*)(void*, void*))mtl.objc_msgSend)(object, mtl.sel_registerName(selector))
+#define MTL_SEND(result, types, object, selector, ...)            \
+  ((result (*)(void*, void*, MTL_SPREAD types))mtl.objc_msgSend)( \
       object, mtl.sel_registerName(selector), __VA_ARGS__)
 
 static const char* mtl_text(void* string) {
@@ -60,7 +62,7 @@ static int32_t mtl_failure(const TSQueue* queue, const char* what, void* cause) 
 
 /* Older releases of iOS have no list, and on macOS a program without windows may have no default.
  */
-static int32_t mtl_start(int32_t* count, TSError* error) {
+int32_t ts_driver_start(int32_t* count, TSError* error) {
   static const char* const files[] = {"/System/Library/Frameworks/Metal.framework/Metal", NULL};
   void* library = ts_open_driver("TENSORSMITH_METAL_DRIVER", files, error);
   TS_TRY(!library || ts_import(library, TS_METAL_CALLS(TS_CALL_NAME), &mtl, error));
@@ -89,7 +91,7 @@ static void mtl_describe(void* device, TSDeviceInfo* info) {
   bool knows = MTL_SEND(bool, (void*), device, "respondsToSelector:", mtl.sel_registerName(memory));
   info->memory_bytes = (int64_t)MTL_GET(uint64_t, device, knows ? memory : "maxBufferLength");
   info->max_shared_bytes = (int64_t)MTL_GET(MTLInteger, device, "maxThreadgroupMemoryLength");
-  MTLSize block = ((MTLSize(*)(void*, void*))mtl_send_for_struct)(
+  MTLSize block = ((MTLSize (*)(void*, void*))mtl_send_for_struct)(
       device, mtl.sel_registerName("maxThreadsPerThreadgroup"));
   info->max_threads = info->max_block[0] = (int64_t)block.width;
   info->max_block[1] = (int64_t)block.height;
@@ -98,7 +100,7 @@ static void mtl_describe(void* device, TSDeviceInfo* info) {
 }
 
 /* Metal has no contexts, so the device stands for one. */
-static int32_t mtl_open(TSGpu* gpu, TSError* error) {
+int32_t ts_driver_open(TSGpu* gpu, TSError* error) {
   gpu->context = gpu->device = gpu->context ? gpu->context : mtl_devices[gpu->index];
   void* pool = mtl.objc_autoreleasePoolPush();
   mtl_describe(gpu->device, &gpu->info);
@@ -107,9 +109,9 @@ static int32_t mtl_open(TSGpu* gpu, TSError* error) {
   return gpu->stream ? 0 : ts_raise(error, "RuntimeError", "cannot create a command queue");
 }
 
-static void mtl_close(TSGpu* gpu) { mtl.objc_release(gpu->stream); }
+void ts_driver_close(TSGpu* gpu) { mtl.objc_release(gpu->stream); }
 
-static int32_t mtl_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error) {
+int32_t ts_driver_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error) {
   (void)index, (void)error;
   int64_t bytes = (int64_t)MTL_GET(MTLInteger, data, "length");
   *allocation = (TSAllocation){MTL_GET(void*, data, "device"), data, 0, bytes};
@@ -123,7 +125,7 @@ static int32_t mtl_locate_stream(void* stream, void** context, TSError* error) {
 }
 
 /* Whoever uses our own queue waits for it, so only a caller's may be busy. */
-static int32_t mtl_begin(TSQueue* queue) {
+int32_t ts_driver_begin(TSQueue* queue) {
   queue->pool = mtl.objc_autoreleasePoolPush();
   queue->is_idle = queue->stream == queue->gpu->stream;
   return 0;
@@ -150,7 +152,7 @@ static void* mtl_commit(TSQueue* queue) {
   return commands;
 }
 
-static void mtl_end(TSQueue* queue) {
+void ts_driver_end(TSQueue* queue) {
   if (queue->commands) mtl_commit(queue);
   mtl.objc_autoreleasePoolPop(queue->pool);
 }
@@ -161,7 +163,7 @@ static int32_t mtl_wait(TSQueue* queue, void* commands) {
   return cause ? mtl_failure(queue, "run the kernels", cause) : 0;
 }
 
-static int32_t mtl_finish(TSQueue* queue) {
+int32_t ts_driver_finish(TSQueue* queue) {
   if (queue->is_idle) return 0;
   TS_TRY(mtl_open_commands(queue));
   void* commands = mtl_commit(queue);
@@ -172,33 +174,35 @@ static int32_t mtl_finish(TSQueue* queue) {
   return 0;
 }
 
-static int32_t mtl_mark(TSQueue* queue, void** fence) {
+int32_t ts_driver_finish_all(TSQueue* queue) { return ts_driver_finish(queue); }
+
+int32_t ts_driver_mark(TSQueue* queue, void** fence) {
   TS_TRY(mtl_open_commands(queue));
   mtl.objc_release(*fence);
   *fence = mtl.objc_retain(mtl_commit(queue));
   return 0;
 }
 
-static int32_t mtl_await(TSQueue* queue, void* fence) {
+int32_t ts_driver_await(TSQueue* queue, void* fence) {
   int32_t status = mtl_wait(queue, fence);
   mtl.objc_release(fence);
   return status;
 }
 
-static int32_t mtl_start_clock(TSQueue* queue) {
-  TS_TRY(mtl_finish(queue));
+int32_t ts_driver_start_clock(TSQueue* queue) {
+  TS_TRY(ts_driver_finish(queue));
   queue->seconds = 0;
   return 0;
 }
 
-static int32_t mtl_stop_clock(TSQueue* queue, double* seconds) {
-  TS_TRY(mtl_finish(queue));
+int32_t ts_driver_stop_clock(TSQueue* queue, double* seconds) {
+  TS_TRY(ts_driver_finish(queue));
   *seconds = queue->seconds;
   return 0;
 }
 
 /* A view of no bytes may lie at the very end, and an offset must be inside its buffer. */
-static int32_t mtl_allocate(TSQueue* queue, size_t bytes, void** handle) {
+int32_t ts_driver_allocate(TSQueue* queue, size_t bytes, void** handle) {
   void* device = queue->gpu->device;
   MTLInteger length = (bytes / MTL_BLIT_ALIGNMENT + 1) * MTL_BLIT_ALIGNMENT;
   *handle = length > MTL_GET(MTLInteger, device, "maxBufferLength")
@@ -209,7 +213,7 @@ static int32_t mtl_allocate(TSQueue* queue, size_t bytes, void** handle) {
 }
 
 /* A command buffer keeps what it uses. */
-static void mtl_release(TSQueue* queue, void* object) {
+void ts_driver_release(TSQueue* queue, void* object) {
   (void)queue;
   mtl.objc_release(object);
 }
@@ -226,7 +230,7 @@ static int32_t mtl_blit(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes
 }
 
 static int32_t mtl_move_shared(TSQueue* queue, TSMemory memory, void* host, size_t bytes, bool up) {
-  TS_TRY(mtl_finish(queue));
+  TS_TRY(ts_driver_finish(queue));
   char* contents = MTL_GET(char*, memory.handle, "contents") + memory.offset;
   memcpy(up ? contents : host, up ? host : contents, bytes);
   return 0;
@@ -242,7 +246,7 @@ static int32_t mtl_move(TSQueue* queue, TSMemory memory, void* host, size_t byte
   size_t room = MTL_GET(MTLInteger, memory.handle, "length") - (size_t)words.offset;
   size_t length = ((size_t)before + bytes + MTL_BLIT_ALIGNMENT - 1) & -(size_t)MTL_BLIT_ALIGNMENT;
   length = length < room ? length : room;
-  TS_TRY(mtl_allocate(queue, length, &shared.handle));
+  TS_TRY(ts_driver_allocate(queue, length, &shared.handle));
   bool failed = mtl_blit(queue, shared, words, length) ||
                 mtl_move_shared(queue, ts_view(shared, before), host, bytes, up) ||
                 (up && mtl_blit(queue, words, shared, length));
@@ -250,26 +254,27 @@ static int32_t mtl_move(TSQueue* queue, TSMemory memory, void* host, size_t byte
   return -failed;
 }
 
-static int32_t mtl_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes) {
+int32_t ts_driver_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes) {
   return mtl_move(queue, to, (void*)from, bytes, true);
 }
 
-static int32_t mtl_download(TSQueue* queue, void* to, TSMemory from, size_t bytes) {
+int32_t ts_driver_download(TSQueue* queue, void* to, TSMemory from, size_t bytes) {
   return mtl_move(queue, from, to, bytes, false);
 }
 
-static int32_t mtl_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes) {
+int32_t ts_driver_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes) {
   if ((to.offset | from.offset | (int64_t)bytes) % MTL_BLIT_ALIGNMENT == 0) {
     return mtl_blit(queue, to, from, bytes);
   }
   void* host = ts_allocate_aligned(bytes);
   if (!host) return ts_raise(queue->error, "MemoryError", "cannot allocate %zu bytes", bytes);
-  bool failed = mtl_download(queue, host, from, bytes) || mtl_upload(queue, to, host, bytes);
+  bool failed =
+      ts_driver_download(queue, host, from, bytes) || ts_driver_upload(queue, to, host, bytes);
   ts_free_aligned(host);
   return -failed;
 }
 
-static int32_t mtl_load(TSQueue* queue, const TSDeviceCode* code, void** module) {
+int32_t ts_driver_load(TSQueue* queue, const TSDeviceCode* code, void** module) {
   void *device = queue->gpu->device, *cause = NULL;
   if (!strcmp(code->format, "metallib")) {
     void* data = mtl.dispatch_data_create(code->data, code->size, NULL, NULL); /* a copy */
@@ -289,8 +294,10 @@ static int32_t mtl_load(TSQueue* queue, const TSDeviceCode* code, void** module)
   return *module ? 0 : mtl_failure(queue, "compile the kernels", cause);
 }
 
-static int32_t mtl_load_kernel(TSQueue* queue, void* module, const char* name,
-                               TSLoadedKernel* kernel) {
+void ts_driver_unload(TSQueue* queue, void* module) { ts_driver_release(queue, module); }
+
+int32_t ts_driver_load_kernel(TSQueue* queue, void* module, const char* name,
+                              TSLoadedKernel* kernel) {
   void *function = MTL_SEND(void*, (void*), module, "newFunctionWithName:", mtl_string(name)),
        *cause = NULL;
   if (!function)
@@ -304,13 +311,13 @@ static int32_t mtl_load_kernel(TSQueue* queue, void* module, const char* name,
   return 0;
 }
 
-static void mtl_unload_kernel(void* kernel) { mtl.objc_release(kernel); }
+void ts_driver_unload_kernel(void* kernel) { mtl.objc_release(kernel); }
 
 static MTLSize mtl_size(const int64_t* sizes) {
   return (MTLSize){(MTLInteger)sizes[0], (MTLInteger)sizes[1], (MTLInteger)sizes[2]};
 }
 
-static int32_t mtl_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
+int32_t ts_driver_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
   TS_TRY(mtl_open_commands(queue));
   if (!queue->encoder) queue->encoder = MTL_GET(void*, queue->commands, "computeCommandEncoder");
   void* encoder = queue->encoder;
@@ -329,34 +336,12 @@ static int32_t mtl_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) 
   MTL_SEND(void, (MTLSize, MTLSize), encoder,
            "dispatchThreadgroups:threadsPerThreadgroup:", mtl_size(launch->grid),
            mtl_size(launch->block));
-  return ++queue->launches < MTL_LAUNCHES_PER_BUFFER ? 0 : mtl_finish(queue);
+  return ++queue->launches < MTL_LAUNCHES_PER_BUFFER ? 0 : ts_driver_finish(queue);
 }
 
 const TSDriver ts_driver = {
     .name = "metal",
     .formats = (const char* const[]){"metallib", "metal", NULL},
     .has_shared_context = true,
-    .start = mtl_start,
-    .open = mtl_open,
-    .close = mtl_close,
-    .locate = mtl_locate,
     .locate_stream = mtl_locate_stream,
-    .begin = mtl_begin,
-    .end = mtl_end,
-    .finish = mtl_finish,
-    .finish_all = mtl_finish,
-    .mark = mtl_mark,
-    .await = mtl_await,
-    .start_clock = mtl_start_clock,
-    .stop_clock = mtl_stop_clock,
-    .allocate = mtl_allocate,
-    .release = mtl_release,
-    .upload = mtl_upload,
-    .download = mtl_download,
-    .copy = mtl_copy,
-    .load = mtl_load,
-    .unload = mtl_release,
-    .load_kernel = mtl_load_kernel,
-    .unload_kernel = mtl_unload_kernel,
-    .launch = mtl_launch,
 };

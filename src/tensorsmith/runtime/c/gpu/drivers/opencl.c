@@ -8,7 +8,9 @@
 enum { TS_OPENCL_CONSTANTS(TS_ENUMERATOR) };
 enum { CL_MOST = 64 }; /* platforms, or devices */
 
-static struct { TS_OPENCL_CALLS(TS_CALL_MEMBER) } cl;
+static struct {
+  TS_OPENCL_CALLS(TS_CALL_MEMBER)
+} cl;
 
 static void* cl_devices[CL_MOST];
 static uint32_t cl_device_count;
@@ -41,7 +43,7 @@ static void cl_add_devices(void* platform, uint64_t type) {
 }
 
 /* The devices of all platforms are numbered together, with GPUs first. */
-static int32_t cl_start(int32_t* count, TSError* error) {
+int32_t ts_driver_start(int32_t* count, TSError* error) {
 #if defined(_WIN32)
   static const char* const files[] = {"OpenCL.dll", NULL};
 #elif defined(__APPLE__)
@@ -113,7 +115,7 @@ static int32_t cl_create_queue(const TSGpu* gpu, uint64_t properties, void** que
   return cl_check(error, "clCreateCommandQueue", status);
 }
 
-static int32_t cl_open(TSGpu* gpu, TSError* error) {
+int32_t ts_driver_open(TSGpu* gpu, TSError* error) {
   gpu->device = cl_devices[gpu->index];
   TS_TRY((gpu->context ? cl_adopt_context : cl_create_context)(gpu, error));
   bool failed =
@@ -122,12 +124,12 @@ static int32_t cl_open(TSGpu* gpu, TSError* error) {
   return -failed;
 }
 
-static void cl_close(TSGpu* gpu) {
+void ts_driver_close(TSGpu* gpu) {
   cl.clReleaseCommandQueue(gpu->stream);
   cl.clReleaseContext(gpu->context);
 }
 
-static int32_t cl_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error) {
+int32_t ts_driver_locate(void* data, int32_t index, TSAllocation* allocation, TSError* error) {
   size_t bytes, offset;
   void* parent;
   (void)index;
@@ -163,36 +165,38 @@ static void* cl_unwrap(void* data) {
 static void* cl_unwrap(void* data) { return *(void**)data; }
 #endif
 
-static int32_t cl_begin(TSQueue* queue) {
+int32_t ts_driver_begin(TSQueue* queue) {
   (void)queue;
   return 0;
 }
 
-static void cl_end(TSQueue* queue) {
+void ts_driver_end(TSQueue* queue) {
   if (queue->stream != queue->gpu->stream) cl.clFlush(queue->stream);
 }
 
-static int32_t cl_finish(TSQueue* queue) { return CL(queue->error, clFinish, queue->stream); }
+int32_t ts_driver_finish(TSQueue* queue) { return CL(queue->error, clFinish, queue->stream); }
+
+int32_t ts_driver_finish_all(TSQueue* queue) { return ts_driver_finish(queue); }
 
 static void cl_drop_event(void** event) {
   if (*event) cl.clReleaseEvent(*event);
   *event = NULL;
 }
 
-static int32_t cl_mark(TSQueue* queue, void** fence) {
+int32_t ts_driver_mark(TSQueue* queue, void** fence) {
   cl_drop_event(fence);
   return CL(queue->error, clEnqueueMarkerWithWaitList, queue->stream, 0, NULL, fence);
 }
 
-static int32_t cl_await(TSQueue* queue, void* fence) {
+int32_t ts_driver_await(TSQueue* queue, void* fence) {
   int32_t status = CL(queue->error, clWaitForEvents, 1, &fence);
   cl.clReleaseEvent(fence);
   return status;
 }
 
 /* Profiling slows some drivers, so it has a queue to itself. */
-static int32_t cl_start_clock(TSQueue* queue) {
-  TS_TRY(cl_finish(queue));
+int32_t ts_driver_start_clock(TSQueue* queue) {
+  TS_TRY(ts_driver_finish(queue));
   TS_TRY(cl_create_queue(queue->gpu, CL_QUEUE_PROFILING_ENABLE, &queue->stream, queue->error));
   queue->is_timed = true;
   return 0;
@@ -207,9 +211,9 @@ static int32_t cl_read_clock(TSQueue* queue, double* seconds) {
   return 0;
 }
 
-static int32_t cl_stop_clock(TSQueue* queue, double* seconds) {
+int32_t ts_driver_stop_clock(TSQueue* queue, double* seconds) {
   *seconds = 0;
-  bool failed = cl_finish(queue) || (queue->first_event && cl_read_clock(queue, seconds));
+  bool failed = ts_driver_finish(queue) || (queue->first_event && cl_read_clock(queue, seconds));
   cl_drop_event(&queue->first_event);
   cl_drop_event(&queue->last_event);
   cl.clReleaseCommandQueue(queue->stream);
@@ -225,29 +229,29 @@ static void** cl_event_for(TSQueue* queue) {
   return queue->first_event ? &queue->last_event : &queue->first_event;
 }
 
-static int32_t cl_allocate(TSQueue* queue, size_t bytes, void** handle) {
+int32_t ts_driver_allocate(TSQueue* queue, size_t bytes, void** handle) {
   int32_t status;
   *handle = cl.clCreateBuffer(queue->gpu->context, CL_MEM_READ_WRITE, bytes, NULL, &status);
   return cl_check(queue->error, "clCreateBuffer", status);
 }
 
 /* A command keeps what it uses. */
-static void cl_release(TSQueue* queue, void* handle) {
+void ts_driver_release(TSQueue* queue, void* handle) {
   (void)queue;
   cl.clReleaseMemObject(handle);
 }
 
-static int32_t cl_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes) {
+int32_t ts_driver_upload(TSQueue* queue, TSMemory to, const void* from, size_t bytes) {
   return CL(queue->error, clEnqueueWriteBuffer, queue->stream, to.handle, true, (size_t)to.offset,
             bytes, from, 0, NULL, NULL);
 }
 
-static int32_t cl_download(TSQueue* queue, void* to, TSMemory from, size_t bytes) {
+int32_t ts_driver_download(TSQueue* queue, void* to, TSMemory from, size_t bytes) {
   return CL(queue->error, clEnqueueReadBuffer, queue->stream, from.handle, true,
             (size_t)from.offset, bytes, to, 0, NULL, NULL);
 }
 
-static int32_t cl_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes) {
+int32_t ts_driver_copy(TSQueue* queue, TSMemory to, TSMemory from, size_t bytes) {
   return CL(queue->error, clEnqueueCopyBuffer, queue->stream, from.handle, to.handle,
             (size_t)from.offset, (size_t)to.offset, bytes, 0, NULL, cl_event_for(queue));
 }
@@ -265,7 +269,7 @@ static int32_t cl_build_failure(TSQueue* queue, void* program, int32_t status) {
   return -1;
 }
 
-static int32_t cl_load(TSQueue* queue, const TSDeviceCode* code, void** module) {
+int32_t ts_driver_load(TSQueue* queue, const TSDeviceCode* code, void** module) {
   TSGpu* gpu = queue->gpu;
   const char* text = code->data;
   uint64_t floats;
@@ -282,12 +286,12 @@ static int32_t cl_load(TSQueue* queue, const TSDeviceCode* code, void** module) 
   return 0;
 }
 
-static void cl_unload(TSQueue* queue, void* module) {
+void ts_driver_unload(TSQueue* queue, void* module) {
   (void)queue;
   cl.clReleaseProgram(module);
 }
 
-static int32_t cl_load_kernel(TSQueue* queue, void* module, const char* name,
+int32_t ts_driver_load_kernel(TSQueue* queue, void* module, const char* name,
                               TSLoadedKernel* kernel) {
   int32_t status;
   size_t threads = (size_t)queue->gpu->info.max_threads;
@@ -299,9 +303,9 @@ static int32_t cl_load_kernel(TSQueue* queue, void* module, const char* name,
   return 0;
 }
 
-static void cl_unload_kernel(void* kernel) { cl.clReleaseKernel(kernel); }
+void ts_driver_unload_kernel(void* kernel) { cl.clReleaseKernel(kernel); }
 
-static int32_t cl_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
+int32_t ts_driver_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
   uint32_t position = 0;
   for (int32_t i = 0; i < launch->buffer_count; ++i) {
     const TSMemory* buffer = &launch->buffers[i];
@@ -324,28 +328,6 @@ static int32_t cl_launch(TSQueue* queue, void* kernel, const TSLaunch* launch) {
 const TSDriver ts_driver = {
     .name = "opencl",
     .formats = (const char* const[]){"cl", NULL},
-    .start = cl_start,
-    .open = cl_open,
-    .close = cl_close,
-    .locate = cl_locate,
     .locate_stream = cl_locate_stream,
     .unwrap = cl_unwrap,
-    .begin = cl_begin,
-    .end = cl_end,
-    .finish = cl_finish,
-    .finish_all = cl_finish,
-    .mark = cl_mark,
-    .await = cl_await,
-    .start_clock = cl_start_clock,
-    .stop_clock = cl_stop_clock,
-    .allocate = cl_allocate,
-    .release = cl_release,
-    .upload = cl_upload,
-    .download = cl_download,
-    .copy = cl_copy,
-    .load = cl_load,
-    .unload = cl_unload,
-    .load_kernel = cl_load_kernel,
-    .unload_kernel = cl_unload_kernel,
-    .launch = cl_launch,
 };

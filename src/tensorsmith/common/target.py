@@ -1,0 +1,262 @@
+"""What a library is compiled for: the system, the processor, and the sizes that schedules use."""
+
+from __future__ import annotations
+
+import platform
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tensorsmith.common.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Processor:
+    """`features` are what the library checks for before it runs, as the runtime names them.
+
+    `extensions` are what schedules may use: the features, and any that need no check.
+    """
+
+    name: str
+    architecture: str
+    flags: tuple[str, ...]  # for clang
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    l2_bytes: int = 512 << 10
+    extensions: tuple[str, ...] = ()
+
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+def _x86(name: str, features: tuple[str, ...], vector_bytes: int, *flags: str) -> Processor:
+    processor = Processor(
+        name, "x86_64", (f"-march={name.removesuffix('-vnni')}", *flags), features, vector_bytes, 16
+    )
+    if vector_bytes == 64:
+        wide = (*processor.flags, "-mprefer-vector-width=512")
+        processor = replace(processor, flags=wide, registers=32, l2_bytes=1 << 20)
+    return replace(processor, extensions=("sse2", *features))
+
+
+def _arm(name: str, cpu: str, features: tuple[str, ...] = ()) -> Processor:
+    flags = (f"-mcpu={cpu}", "-mno-outline-atomics")
+    return Processor(name, "aarch64", flags, features, 16, 32, extensions=features)
+
+
+# Within an architecture, from the least capable to the most.
+PROCESSORS = {
+    processor.name: processor
+    for processor in (
+        _x86("x86-64", (), 16),
+        _x86("x86-64-v2", _V2, 16),
+        _x86("x86-64-v3", _V3, 32),
+        _x86("x86-64-v3-vnni", (*_V3, "avxvnni"), 32, "-mavxvnni"),
+        _x86("x86-64-v4", _V4, 64),
+        _x86("x86-64-v4-vnni", (*_V4, "avx512vnni"), 64, "-mavx512vnni"),
+        _arm("armv8-a", "generic"),
+        _arm("armv8-a-dotprod", "generic+dotprod", ("dotprod",)),
+        # It has no vectors, but its 32 float registers hold a tile as 8 vectors would.
+        Processor("rv64gc", "riscv64", ("-march=rv64gc", "-mabi=lp64d"), (), 16, 8),
+        Processor("simd128", "wasm32", ("-mcpu=lime1", "-msimd128"), (), 16, 16),
+    )
+}
+# Every triple that can be compiled for, with its default processor.
+TRIPLES = {
+    "x86_64-linux-gnu": "x86-64-v3",
+    "x86_64-linux-musl": "x86-64-v3",
+    "x86_64-linux-android": "x86-64-v2",
+    "x86_64-macos": "x86-64-v3",
+    "x86_64-windows-gnu": "x86-64-v3",
+    "aarch64-linux-gnu": "armv8-a",
+    "aarch64-linux-musl": "armv8-a",
+    "aarch64-linux-android": "armv8-a",
+    "aarch64-macos": "armv8-a",
+    "aarch64-ios": "armv8-a",
+    "riscv64-linux-gnu": "rv64gc",
+    "riscv64-linux-musl": "rv64gc",
+    "wasm32-wasi": "simd128",
+}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A kind of GPU. Every such device gives a block `threads` and `shared_bytes`, so default
+    schedules keep to those. None gives more than the `most_` ones; in between, the launch tells."""
+
+    kind: str
+    threads: int
+    shared_bytes: int
+    most_threads: int
+    most_shared_bytes: int
+    warp: int = 32  # how many threads usually run in step: a hint for speed, and no guarantee
+    archs: tuple[str, ...] = ()
+
+
+GPUS = {
+    gpu.kind: gpu
+    for gpu in (
+        Gpu("cuda", 1024, 48 << 10, 1024, 48 << 10, archs=("sm_80", "sm_90")),
+        Gpu("opencl", 256, 32 << 10, 8192, 4 << 20),
+        Gpu("metal", 256, 16 << 10, 1024, 32 << 10),
+    )
+}
+_VENDORS = ("unknown", "pc", "apple", "w64", "alpine", "none")
+_ARCHITECTURE_ALIASES = {"amd64": "x86_64", "arm64": "aarch64", "riscv64gc": "riscv64"}
+_SYSTEM_ALIASES = {
+    "linux": "linux-gnu",
+    "android": "linux-android",
+    "darwin": "macos",
+    "macosx": "macos",
+    "windows": "windows-gnu",
+    "windows-msvc": "windows-gnu",
+    "mingw32": "windows-gnu",
+    "wasip1": "wasi",
+}
+_NUMPY_NAMES = {"fma": "FMA3", "sse4.1": "SSE41", "sse4.2": "SSE42", "dotprod": "ASIMDDP"}
+_CPUINFO_NAMES = {
+    "sse3": "pni",
+    "bmi": "bmi1",
+    "lzcnt": "abm",
+    "avxvnni": "avx_vnni",
+    "avx512vnni": "avx512_vnni",
+    "dotprod": "asimddp",
+}
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Target:
+    """`Target("cpu")` is this machine. `Target("aarch64-linux-gnu")` names another by its triple.
+
+    `cpu` picks the processor, such as "x86-64-v2" or "x86-64-v4".
+
+    "cuda", "opencl" and "metal" are GPUs. `host` is the machine that drives one, by default this
+    one. `arch` lists the CUDA architectures to make machine code for, such as "sm_86".
+    """
+
+    triple: str
+    processor: Processor
+    gpu: Gpu | None
+
+    def __init__(
+        self,
+        target: str = "cpu",
+        *,
+        cpu: str | None = None,
+        host: str | Target | None = None,
+        arch: str | Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(target, str) or not isinstance(cpu, str | None):
+            raise ArgumentTypeError(f"a target and its cpu are strings, got {target!r} and {cpu!r}")
+        gpu = _gpu(target, arch)
+        if gpu:
+            machine = as_target("cpu" if host is None else host)
+            if machine.gpu or machine.triple == "wasm32-wasi":
+                raise ArgumentError(f"{host!r} cannot be the host of a GPU")
+            target, cpu = machine.triple, machine.processor.name if cpu is None else cpu
+        elif host is not None:
+            raise ArgumentError(f"only a GPU has a host, and {target!r} is none")
+        native = target in ("cpu", "llvm")
+        triple = _supported(this_machine() if native else target)
+        architecture = triple.partition("-")[0]
+        choices = [p for p in PROCESSORS.values() if p.architecture == architecture]
+        if cpu is None:
+            cpu = _best_on_this_machine(choices) if native else TRIPLES[triple]
+        processor = PROCESSORS.get(cpu)
+        if processor not in choices:
+            known = ", ".join(choice.name for choice in choices)
+            raise ArgumentError(f"unknown {architecture} processor {cpu!r}", hint=f"use {known}")
+        self.__dict__.update(triple=triple, processor=processor, gpu=gpu)
+
+    @property
+    def kind(self) -> str:
+        """Where kernels run: "cpu", "cuda", "opencl" or "metal"."""
+        return self.gpu.kind if self.gpu else "cpu"
+
+    def __repr__(self) -> str:
+        if self.gpu is None:
+            return f"Target({self.triple!r}, cpu={self.processor.name!r})"
+        arch = f", arch={self.gpu.archs!r}" if self.gpu.archs else ""
+        return f"Target({self.kind!r}, host={self.triple!r}, cpu={self.processor.name!r}{arch})"
+
+
+def as_target(target: str | Target) -> Target:
+    if not isinstance(target, str | Target):
+        raise ArgumentTypeError(f"a target is a string or a ts.Target, got {target!r}")
+    return target if isinstance(target, Target) else Target(target)
+
+
+def this_machine() -> str:
+    """The triple of the running Python."""
+    system = platform.system()
+    if sys.platform == "linux" and "musl" in (sysconfig.get_config_var("HOST_GNU_TYPE") or ""):
+        system = "linux-musl"
+    return _normal(f"{platform.machine()}-{system}")
+
+
+def _gpu(kind: str, arch: str | Sequence[str] | None) -> Gpu | None:
+    if arch is None:
+        return GPUS.get(kind)
+    if kind != "cuda":
+        raise ArgumentError(f"only cuda takes an arch, and the target is {kind!r}")
+    archs: Any = arch if isinstance(arch, list | tuple) and arch else [arch]
+    for name in archs:
+        if not (isinstance(name, str) and re.fullmatch(r"sm_[1-9][0-9]{1,2}", name)):
+            raise ArgumentError(f"{name!r} is no CUDA architecture", hint='use one like "sm_80"')
+    return replace(GPUS[kind], archs=tuple(sorted(set(archs), key=lambda name: int(name[3:]))))
+
+
+def processor_model() -> str:
+    with suppress(OSError):
+        text = Path("/proc/cpuinfo").read_text()
+        if models := re.findall(r"^(?:model name|CPU part|uarch)\s*: (.*)$", text, re.MULTILINE):
+            return ", ".join(sorted(set(models)))
+    return platform.processor() or platform.machine()
+
+
+def _normal(triple: str) -> str:
+    architecture, *rest = triple.lower().split("-")
+    system = "-".join(part for part in rest if part not in _VENDORS)
+    architecture = _ARCHITECTURE_ALIASES.get(architecture, architecture)
+    return f"{architecture}-{_SYSTEM_ALIASES.get(system, system)}"
+
+
+def _supported(triple: str) -> str:
+    if _normal(triple) not in TRIPLES:
+        known = ", ".join(["cpu", *GPUS, *TRIPLES])
+        raise UnsupportedError(f"cannot compile for {triple!r}", hint=f"the targets are {known}")
+    return _normal(triple)
+
+
+def _best_on_this_machine(choices: list[Processor]) -> str:
+    return [p.name for p in choices if all(map(_has_feature, p.features))][-1]
+
+
+def _has_feature(feature: str) -> bool:
+    if flags := _linux_cpu_flags():
+        return _CPUINFO_NAMES.get(feature, feature.replace(".", "_")) in flags
+    # NumPy has asked the processor. What it leaves out comes with the rest of its level.
+    known = getattr(import_module("numpy._core._multiarray_umath"), "__cpu_features__", None)
+    return bool(known and known.get(_NUMPY_NAMES.get(feature, feature.upper()), feature in _V4))
+
+
+@cache
+def _linux_cpu_flags() -> frozenset[str]:
+    try:
+        text = Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return frozenset()
+    line = re.search(r"^(?:flags|Features)\s*:(.*)$", text, re.MULTILINE)
+    return frozenset(line[1].split() if line else ())

@@ -1,0 +1,1 @@
+"""From a graph or a tensor expression to a library."""

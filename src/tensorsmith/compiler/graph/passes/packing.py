@@ -1,0 +1,138 @@
+"""Packs weights into panels, in the format and for the instruction that suit them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorsmith.compiler import ops
+from tensorsmith.compiler.choices import Decisions
+from tensorsmith.compiler.graph.graph import Graph, Value
+from tensorsmith.compiler.graph.passes.constants import constant_value
+from tensorsmith.compiler.graph.passes.held_weights import (
+    Held,
+    Stored,
+    chosen_matrices,
+    encoded,
+    in_planes,
+    is_large,
+    is_vocabulary,
+)
+from tensorsmith.compiler.ir.dtype import INT32
+from tensorsmith.compiler.ir.sizes import estimate, same_shape
+from tensorsmith.compiler.ops.precision import working_dtype
+from tensorsmith.compiler.products.blockwise import blockwise_matmul, dot_for, round_blocks
+from tensorsmith.compiler.products.direct import (
+    packed_lookup,
+    packed_matmul,
+)
+from tensorsmith.compiler.products.instructions import Instruction, multiply_add
+from tensorsmith.compiler.products.panels import Packing, pack_panels
+from tensorsmith.compiler.products.weight_formats import plain
+
+_Packed: TypeAlias = tuple[list[Value], Packing]
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """What the target's schedules want of the graph. A panel is one row of a register tile."""
+
+    panel_bytes: int
+    winograd: bool = True
+    decisions: Decisions = field(default_factory=Decisions)
+    dots: tuple[Instruction, ...] = ()  # the ways to multiply small integers
+    weights: str | None = None  # the format for large float weights, if not their own
+
+    def pack(self, weight: Value, groups: int = 1, dot: Instruction | None = None) -> _Packed:
+        """The panels of `weight[..., step, column]`, for `dot` or else for floats."""
+        if dot and (data := constant_value(weight)) is not None:
+            stored = Stored(row := plain(dot.right, dot.run), encoded(data, row, dot.steps))
+        else:
+            stored = in_planes(weight, self.weights) or _as_it_is(weight)
+        return self.panels(weight, stored, groups, dot)
+
+    def panels(
+        self, weight: Value, stored: Stored, groups: int, dot: Instruction | None, width: int = 0
+    ) -> _Packed:
+        """Planes that are arrays are packed here and now, and values by the graph."""
+        *_, depth, columns = weight.shape
+        instruction, (first, *others) = (
+            dot or multiply_add(working_dtype(weight.dtype)),
+            stored.planes,
+        )
+        width = width or self.panel_bytes // instruction.total.size
+        if isinstance(columns, int) and not dot:
+            width = min(width, 1 << max(columns // groups - 1, 0).bit_length())
+        panels = [pack_panels(first, width, groups, instruction.run)]
+        panels += [pack_panels(plane, width, groups) for plane in others]
+        constant = partial(weight.graph.shared_constant, name=weight.name)
+        values = [x if isinstance(x, Value) else constant(x) for x in panels]
+        return values, Packing(stored.format, instruction, depth, columns)
+
+
+class Matrices:
+    """Packs a graph's constant matrices. One that is both multiplied and looked up in, as a tied
+    embedding is, is packed once."""
+
+    def __init__(self, graph: Graph, blocking: Blocking) -> None:
+        self._blocking = blocking
+        factors = (node.inputs[1] for node in graph.nodes if node.operator is ops.matmul)
+        self._multiplied = list(filter(None, map(Held.behind, factors)))
+        self._tied: list[tuple[Held, _Packed]] = []
+
+    def product(self, a: Value, b: Value) -> Any:
+        choices = None
+        if (chosen := chosen_matrices(b)) and same_shape(a.shape[:-1], (b.shape[0], 1)):
+            (*transposes, lookup), stack = chosen
+            choices = _positions(lookup.inputs[1], stack, lookup.arguments["from_end"])
+            b = ops.transpose(stack, (0, 2, 1)) if len(transposes) % 2 else stack
+        elif b.ndim != 2:
+            return None
+        if (held := Held.behind(b)) is None:
+            return None
+        packed, factors = next((known for tied, known in self._tied if tied == held), None), None
+        if packed is None:
+            stored = in_planes(b, self._blocking.weights, balance=True) or _as_it_is(b)
+            packed, factors = self._panels(b, stored), stored.factors
+        panels, packing = packed
+        if not packing.instruction.widens:
+            a = a if factors is None else a * factors.astype(a.dtype.numpy)
+            return packed_matmul(a, panels, packing, choices)
+        rounded = round_blocks(a, factors, packing.format.block, packing.instruction.left)
+        return blockwise_matmul(rounded, panels, choices, packing, a.shape[:-1], a.dtype)
+
+    def lookup(self, x: Value, indices: Value, axis: int, from_end: bool) -> Any:
+        if x.ndim != 2 or not is_large(x) or not (held := Held.behind(b := ops.transpose(x))):
+            return None
+        is_tied, wanted = held in self._multiplied, self._blocking.weights
+        if not (is_tied or wanted or x.data is None):
+            return None
+        # A table of positions or angles is small, and every token would feel its rounding.
+        if wanted in ("q4", "q6") and not (is_tied or is_vocabulary(b)):
+            wanted = "q8"
+        if (stored := in_planes(b, wanted)) is None:
+            return None
+        if is_tied:
+            self._tied.append((held, packed := self._panels(b, stored)))
+        else:
+            packed = self._blocking.panels(b, stored, 1, None, width=1)
+        return packed_lookup(_positions(indices, x, from_end), *packed, x.dtype)
+
+    def _panels(self, b: Value, stored: Stored) -> _Packed:
+        blocking = self._blocking
+        dot = dot_for(stored.format, blocking.dots) if b.dtype.size <= 4 else None
+        # Two sets of sums share the registers.
+        width = max(blocking.panel_bytes // INT32.size // 2, 16) if dot else 0
+        return blocking.panels(b, stored, 1, dot, width)
+
+
+def _as_it_is(weight: Value) -> Stored:
+    return Stored(plain(weight.dtype), [weight])
+
+
+def _positions(indices: Value, table: Value, from_end: bool) -> Any:
+    """`indices` from the front, checked as a lookup in `table` would."""
+    return ops.gather(np.arange(estimate(table.shape[0]), dtype=np.int32), indices, 0, from_end)

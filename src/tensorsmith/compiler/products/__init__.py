@@ -1,0 +1,1 @@
+"""Sums of products: how they are described, stored and multiplied, and their algorithms."""

@@ -1,0 +1,93 @@
+"""The default schedule of any tensor expression."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tensorsmith.common.target import Target, as_target
+from tensorsmith.compiler.choices import Choices
+from tensorsmith.compiler.ir.build import as_condition
+from tensorsmith.compiler.ir.expr import TRUE, Expr
+from tensorsmith.compiler.ir.sizes import estimate
+from tensorsmith.compiler.lang.operations import ComputeOp, Plan, Tensor
+from tensorsmith.compiler.lang.schedule import Schedule, create_schedule
+from tensorsmith.compiler.lang.stage import Stage
+from tensorsmith.compiler.products.plans import Bands, Blockwise, Product, Winograd
+from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow
+from tensorsmith.compiler.schedules.cpu.elementwise import schedule_elementwise, source_order
+from tensorsmith.compiler.schedules.cpu.lane_reductions import schedule_reduction
+from tensorsmith.compiler.schedules.cpu.machine import Machine
+from tensorsmith.compiler.schedules.cpu.register_tile import Sum
+from tensorsmith.compiler.schedules.cpu.rows import schedule_rows
+from tensorsmith.compiler.schedules.cpu.sliding_windows import schedule_window
+from tensorsmith.compiler.schedules.cpu.tiler import schedule_blockwise, schedule_product
+from tensorsmith.compiler.schedules.cpu.winograd_steps import schedule_winograd
+from tensorsmith.compiler.schedules.gpu.rules import gpu_schedule
+
+# From the most specific to the most general. A rule gives the stages that it has scheduled.
+_RULES = (
+    schedule_product,
+    schedule_rows,
+    schedule_window,
+    schedule_reduction,
+    schedule_elementwise,
+)
+
+
+def auto_schedule(ops: Any, target: str | Target = "cpu") -> Schedule:
+    """A fast schedule for one or more outputs, by the rules that models are compiled with."""
+    target = as_target(target)
+    if target.gpu:
+        return gpu_schedule(ops, target.gpu)
+    return schedule_for(ops, Machine(target.processor))
+
+
+def schedule_for(ops: Any, machine: Machine) -> Schedule:
+    return _by_the_rules(create_schedule(ops), machine)
+
+
+def cases(
+    outputs: Sequence[Tensor], target: Target, choices: Choices
+) -> list[tuple[Expr, Schedule]]:
+    """The schedules of a kernel. The first whose condition holds is to run, and the last's does."""
+    if target.gpu:
+        return [(TRUE, gpu_schedule(outputs, target.gpu))]
+    general = TRUE, schedule_for(outputs, Machine(target.processor, choices))
+    special = create_schedule(outputs)
+    for stage, plan in _plans(special):
+        if isinstance(plan, Product) and plan.often_one_row:
+            total = Sum(plan, stage.op)
+            # Loops of its own are worth their code where the weights come from memory.
+            if sum(estimate(w.nbytes) for w in total.weights) >= target.processor.l2_bytes:
+                stage.op = replace(stage.op, plan=replace(plan, row=None))
+                is_one = as_condition(stage.op.axis[plan.row].extent == 1)
+                return [(is_one, _by_the_rules(special, Machine(target.processor))), general]
+    return [general]
+
+
+def _by_the_rules(schedule: Schedule, machine: Machine) -> Schedule:
+    flow = Dataflow(schedule)
+    for stage in flow.stages:
+        if stage.op.reduction is None and flow.is_movable(stage):
+            flow.store_as(stage, source_order(flow, stage))
+    # These give a product its place, so they come before it.
+    for stage, plan in _plans(schedule):
+        match plan:
+            case Winograd():
+                flow.scheduled.update(schedule_winograd(flow, plan, machine))
+            case Blockwise():
+                flow.scheduled.update(schedule_blockwise(flow, stage, plan, machine))
+            case Bands():
+                flow.scheduled.update(schedule_window(flow, stage, machine))
+    for rule in _RULES:
+        for stage in reversed(flow.stages):
+            if stage not in flow.scheduled:
+                flow.scheduled.update(rule(flow, stage, machine))
+    return schedule
+
+
+def _plans(schedule: Schedule) -> list[tuple[Stage, Plan]]:
+    computes = (stage for stage in schedule.stages if isinstance(stage.op, ComputeOp))
+    return [(stage, stage.op.plan) for stage in computes if stage.op.plan]

@@ -1,0 +1,63 @@
+"""The numbers that CPU schedules derive from a processor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from tensorsmith.common.target import Processor
+from tensorsmith.compiler.choices import Choices
+from tensorsmith.compiler.ir.dtype import DType
+from tensorsmith.compiler.ir.expr import Axis, Dim
+from tensorsmith.compiler.ir.sizes import estimate
+
+MANY_CORES = 32
+# Loops are fused until they have this many iterations.
+ENOUGH_TASKS = 4 * MANY_CORES
+# With fewer element operations than this, waking other threads costs more than it saves.
+PARALLEL_WORK = 1 << 14
+# Two multiply-add units with a latency of four cycles need this many independent sums.
+_BUSY_ACCUMULATORS = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: Processor
+    choices: Choices = field(default_factory=Choices)
+
+    def lanes(self, dtype: DType) -> int:
+        return self.processor.vector_bytes // dtype.size
+
+    @property
+    def tile_vectors(self) -> int:
+        """The width of a register tile. More than six rows would run out of address registers."""
+        return self.processor.registers // 8
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.tile_vectors * self.processor.vector_bytes
+
+    def tile_rows(self, rows: Dim, vectors: int | None = None) -> int:
+        """A register tile is as tall as registers allow, unless that leaves a thin tail."""
+        vectors = vectors or self.tile_vectors
+        tallest = (self.processor.registers - 1) // self.tile_vectors - 1
+        if vectors == 1 < self.tile_vectors:
+            tallest = _BUSY_ACCUMULATORS
+        if not isinstance(rows, int):
+            return self.choices.pick("tile rows", tallest, range(3, tallest))
+
+        def cycles(height: int) -> float:
+            busy = max(height * vectors, _BUSY_ACCUMULATORS)
+            return busy + 0.25 * vectors if height else 0
+
+        def total(height: int) -> float:
+            return rows // height * cycles(height) + cycles(rows % height)
+
+        best = min(range(tallest, 0, -1), key=total)
+        return self.choices.pick("tile rows", best, range(3, min(tallest, rows) + 1))
+
+
+def volume(axes: Iterable[Axis]) -> int:
+    """About how many iterations `axes` make together."""
+    return math.prod(estimate(axis.extent) for axis in axes)

@@ -1,0 +1,237 @@
+"""The loops of every product: blocks for the caches and tasks for the threads, around a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tensorsmith.compiler.ir.expr import Axis
+from tensorsmith.compiler.ir.sizes import estimate
+from tensorsmith.compiler.lang.operations import is_unit
+from tensorsmith.compiler.lang.stage import Stage
+from tensorsmith.compiler.products.plans import Blockwise, Product
+from tensorsmith.compiler.products.recognition import recognise
+from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow
+from tensorsmith.compiler.schedules.cpu.machine import MANY_CORES, Machine, volume
+from tensorsmith.compiler.schedules.cpu.register_tile import (
+    Sum,
+    Tile,
+    accumulate_in_registers,
+    multiply_tile,
+    pack_right,
+    store_runs_together,
+)
+from tensorsmith.compiler.schedules.cpu.shared_steps import (
+    align_rows,
+    distribute,
+    epilogue,
+    gather,
+    in_registers,
+    split_if_any,
+    write_out_tile,
+)
+
+# With this many rows to a block, fetching or packing the right operand is a small part of its work.
+_MANY_ROWS = 256
+# A task with fewer row tiles than this would spend its time waiting for the panel.
+_FEWEST_TILES = 2
+_BAND_TILES = 4
+_PACKING_TASKS = 16
+_FEWEST_PACKED_PANELS = 2
+_BLOCKS_AHEAD = 4
+
+
+def schedule_product(
+    flow: Dataflow, stage: Stage, machine: Machine, rows: int | None = None
+) -> list[Stage]:
+    """Schedule `stage` and its epilogue if it is a product. Gives the stages that it took.
+
+    `rows` is how many it makes at a time, if it is computed inside another stage.
+    """
+    product = stage.op.plan or recognise(flow.op(stage))
+    if not isinstance(product, Product) or not _suits_a_tile(flow, Sum(product, flow.op(stage))):
+        return []
+    sums, store, parts = epilogue(flow, stage)
+    total, runs = Sum(product, flow.op(sums)), product.instruction.steps > 1
+    tile = Tile.choose(flow, total, machine, rows)
+    chain = [] if runs else _feeding_rows(flow, sums, total)
+    if chain or store.site:
+        band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
+        blocks = _Blocks(None, band=band)
+    else:
+        beside = not tile.repack and _side_by_side(flow, total, machine)
+        blocks = replace(_Blocks.choose(total, tile, machine), side_by_side=beside)
+
+    if runs:
+        store_runs_together(flow, sums, product)
+    packed = pack_right(flow, sums, total, tile) if tile.repack else None
+    if tile.multiple > 1:
+        sums.compute_root()
+        sums = flow.schedule[flow.schedule.pad(sums.op.output(0), total.column, tile.multiple)]
+    tiled = [] if total.row is None else parts[total.row], parts[total.column]
+    work = volume([*sums.op.axis, *sums.op.reduce_axis]) // machine.lanes(product.instruction.total)
+    prepares = bool(packed or chain or blocks.streams)
+    task, tiles, within = _cut(store, tiled, tile, blocks, work, whole=prepares)
+
+    write_out_tile(flow, store, within, machine)
+    sums.compute_at(store, tiles)
+    accumulate_in_registers(sums, product, machine)
+    for producer in chain:
+        producer.compute_at(store, *task)
+        align_rows(producer)
+    if packed and (chain or store.site):
+        # All the bands share one packing.
+        distribute(packed, packed.leaves[:-2], volume(packed.op.axis))
+    elif packed:
+        packed.compute_at(store, *task)
+    elif blocks.streams:
+        for weights in total.weights:
+            store.prefetch(weights, task[0], blocks.shares)
+    return [stage, sums, store]
+
+
+def schedule_blockwise(
+    flow: Dataflow, stage: Stage, plan: Blockwise, machine: Machine
+) -> list[Stage]:
+    """A task takes one panel through many rows. Within a tile, each block has a tile of exact sums,
+    and each turn unpacks the levels that it multiplies."""
+    sums, store, parts = epilogue(flow, stage)
+    dots, levels = flow.schedule[plan.dots], flow.schedule[plan.levels]
+    (row, column), (block,), dot = sums.op.axis, sums.op.reduce_axis, plan.instruction
+    vectors = plan.width // machine.lanes(dot.total)
+    height = machine.tile_rows(row.extent, vectors) if plan.share else 1
+    tile = Tile(height, plan.width, plan.width, repack=False)
+    blocks = _Blocks(1, -(-_MANY_ROWS // height), streams=True)
+    work = volume([*dots.op.axis, *dots.op.reduce_axis]) // vectors
+    _, tiles, within = _cut(store, (parts[row], parts[column]), tile, blocks, work, whole=True)
+    write_out_tile(flow, store, within, machine)
+    sums.compute_at(store, tiles)
+    sums.reorder(block, row, column)
+    sums.unroll(row)
+    sums.vectorize(column)
+
+    dots.set_scope("local")
+    dots.compute_at(sums, block)
+    row, one, column = dots.op.axis
+    turns, turn = dots.split(dots.op.reduce_axis[0], max(plan.format.period, 8) // dot.steps)
+    dots.reorder(one, turns, turn, row, column)
+    dots.unroll(turn)
+    multiply_tile(dots, [row], column, dot, machine)
+    if not levels.inlined:
+        levels.compute_at(dots, turn)
+        in_registers(levels)
+    for plane in plan.planes:
+        sums.prefetch(plane, block, _BLOCKS_AHEAD)
+    return [stage, sums, store, dots, levels]
+
+
+def _suits_a_tile(flow: Dataflow, total: Sum) -> bool:
+    """One row is not worth packing for, so its columns must be side by side as they are."""
+    if not (total.lefts and total.rights):
+        return False
+    is_packed = total.product.format.block > 1
+    return is_packed or total.row is not None or flow.stride(total.rights[0], total.column) == 1
+
+
+def _cut(
+    store: Stage, tiled: Sequence[list[Axis]], tile: Tile, blocks: _Blocks, work: int, whole: bool
+) -> tuple[list[Axis], Axis, list[Axis]]:
+    """Cut the rows and columns in `tiled` into blocks and register tiles. Gives the loops over
+    tasks, if there is one, over tiles, and within one. Threads do not share a `whole` block."""
+    rows, columns = gather(store, tiled)
+    batch = [axis for axis in store.leaves if axis is not rows and axis is not columns]
+    row_blocks, rows_left = _blocked(
+        store, [] if rows is None else [rows], blocks.row_tiles, tile.height
+    )
+    bands, rows_left = _blocked(store, rows_left, blocks.band, tile.height)
+    row_tiles, tile_rows = split_if_any(store, next(iter(rows_left), None), tile.height)
+    panels, tile_columns = split_if_any(store, columns, tile.width, peel=tile.multiple == 1)
+    column_blocks, panels = _blocked(store, panels, blocks.panels)
+    outer = [*batch, *column_blocks, *row_blocks, *bands]
+    if blocks.streams:
+        shares: list[Axis] = []
+        if blocks.shares > 1:
+            share, tiles = store.split(row_tiles[0], nparts=blocks.shares, peel=False)
+            shares, row_tiles = [share], [tiles]
+        outer = [*batch, *row_blocks, *column_blocks, *shares]
+    # A band has few rows, so there it is the panel that stays in the first-level cache.
+    inner = [*panels, *row_tiles] if bands or store.site else [*row_tiles, *panels]
+    if blocks.side_by_side and not blocks.streams:
+        outer, inner = [*column_blocks, *row_blocks], [*row_tiles, *batch, *panels]
+    store.reorder(*outer, *inner, *tile_rows, *tile_columns)
+    if not whole:
+        outer, inner = [*outer, *inner], []
+    outer = distribute(store, outer, work)
+    return outer[-1:], [*outer, *inner][-1], [*tile_rows, *tile_columns]
+
+
+def _feeding_rows(flow: Dataflow, sums: Stage, total: Sum) -> list[Stage]:
+    """The stages that make the left operand row by row, as the softmax does in attention."""
+    if total.row is None:
+        return []
+    chain, shared = flow.row_chain(sums, [total.row])
+    return chain if shared else []
+
+
+def _side_by_side(flow: Dataflow, total: Sum, machine: Machine) -> bool:
+    """Whether each row holds the whole batch, as a pixel does the groups of a convolution, and
+    all their right operands stay in the cache."""
+    batch = [axis for axis in total.batch if not is_unit(axis)]
+    cached = 2 * estimate(total.rights[0].buffer.nbytes) <= machine.processor.l2_bytes
+    if total.row is None or not batch or not cached:
+        return False
+    row = flow.stride(total.lefts[0], total.row)
+    return all(flow.stride(total.lefts[0], axis) < row for axis in batch)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """How many panels and row tiles make a block, where None is all of them.
+
+    A block of panels stays in the second-level cache while row tiles pass by. With few rows, each
+    panel is used too briefly to hide its arrival from memory, so it `streams` in ahead of its turn.
+    """
+
+    panels: int | None
+    row_tiles: int | None = None
+    streams: bool = False
+    band: int | None = None  # row tiles whose left operand is made just before they use it
+    shares: int = 1  # the tasks among which the rows of one streaming panel are shared
+    side_by_side: bool = False  # whether a row tile goes through the whole batch at once
+
+    @staticmethod
+    def choose(total: Sum, tile: Tile, machine: Machine) -> _Blocks:
+        height, stored = tile.height, total.product.format
+        depth = volume(total.op.reduce_axis) * total.product.instruction.steps
+        panels = -(-volume([total.column]) // tile.width)
+        panel_bytes = depth * tile.width * stored.bytes // stored.block
+        fitting = max(machine.processor.l2_bytes // 2 // max(panel_bytes, 1), 1)
+        pick = machine.choices.pick
+        counts = [count for count in (1, 2, 4, 8, 16, panels) if 0 < count <= panels]
+        if not tile.repack:
+            is_open = total.row is not None and not isinstance(total.row.extent, int)
+            matrices = volume(axis for axis in total.batch if axis in total.rights[0].variables)
+            streams = matrices * panels > fitting and (is_open or 1 < total.rows < _MANY_ROWS)
+            streams = bool(pick("stream", streams, (0, 1)))
+            count = pick("panels to a block", 1 if streams else min(fitting, panels), counts)
+            tiles = _MANY_ROWS // height if streams and is_open else None
+            wanted = -(-MANY_CORES * count // max(matrices * panels, 1))
+            shares = max(min(wanted, total.rows // (_FEWEST_TILES * height)), 1)
+            # An open block's size is known only inside its task, too late to cut it in shares.
+            shares = 1 if is_open else shares
+            return _Blocks(
+                count if count < panels or streams else None, tiles, streams, None, shares
+            )
+        # Each block of rows packs for itself, so columns are the cheaper source of tasks.
+        wanted = -(-_PACKING_TASKS // max(volume(total.batch), 1))
+        per_block = min(fitting, max(-(-panels // wanted), _FEWEST_PACKED_PANELS))
+        per_block = pick("panels to a block", per_block, counts)
+        row_blocks = min(-(-wanted * per_block // max(panels, 1)), total.rows // _MANY_ROWS)
+        tiles = -(-total.rows // (height * row_blocks)) if row_blocks > 1 else None
+        return _Blocks(per_block, tiles)
+
+
+def _blocked(
+    stage: Stage, loops: list[Axis], count: int | None, each: int = 1
+) -> tuple[list[Axis], list[Axis]]:
+    return split_if_any(stage, loops[0], count * each) if loops and count else ([], loops)

@@ -1,0 +1,1 @@
+"""Checkpoints of transformers, which are traced like any PyTorch module."""

@@ -1,0 +1,1 @@
+"""Samples inputs, compares outputs, finds the first layer that differs, and times calls."""
