@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from tensorsmith.common.errors import originating_in
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorsmith.common.errors import ArgumentError, originating_in
 from tensorsmith.compiler.graph.graph import Graph
 from tensorsmith.compiler.ir.dtype import FLOAT16, FLOAT32
 from tensorsmith.compiler.ops.paged_attention import PAGE
@@ -11,7 +14,14 @@ from tensorsmith.frontends.transformers.decoder import import_decoder
 from tensorsmith.frontends.transformers.whisper import import_whisper
 
 
-def import_transformers(name: str, weights: str | None) -> Graph:
+def import_transformers(
+    name: str,
+    weights: str | None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> Graph:
+    if shapes or constants:
+        raise ArgumentError("a language model takes no shapes, constants or example inputs")
     model = load_model(name)
     # Beside rounded weights, the rounding of keys and values is lost.
     cached = FLOAT16 if weights and weights[0] == "q" else FLOAT32
