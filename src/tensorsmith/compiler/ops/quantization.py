@@ -96,14 +96,28 @@ def dequantize(
 ) -> Tensor:
     """`(x - zero_point) * scale`, in the type of `scale`."""
     _require_integers(x, zero_point)
+    return _dequantized(x, scale, zero_point, axis, block)
+
+
+@operator
+def dequantize_weights(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, block: int, rounds: bool
+) -> Tensor:
+    """`dequantize`, where a zero point may be a float. With `rounds`, the model allows a product
+    with the result to round its activations to int8, in the same blocks."""
+    _require_integers(x, None)
+    return _dequantized(x, scale, zero_point, axis, block)
+
+
+def _dequantized(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block: int) -> Tensor:
     require_float(scale)
+    wide = working_dtype(scale.dtype)
 
     def element(*indices: Expr) -> Expr:
-        level = cast(INT32, x(*indices))
-        if zero_point is not None:
-            level = level - _entry(zero_point, x, indices, axis, block)
-        factor = _entry(scale, x, indices, axis, block)
-        return cast(scale.dtype, cast(working_dtype(scale.dtype), level) * factor)
+        level = cast(wide if zero is not None and zero.dtype.is_float else INT32, x(*indices))
+        if zero is not None:
+            level = level - _entry(zero, x, indices, axis, block)
+        return cast(scale.dtype, cast(wide, level) * _entry(scale, x, indices, axis, block))
 
     return compute(x.shape, element, "dequantize")
 

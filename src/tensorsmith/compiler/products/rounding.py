@@ -105,11 +105,22 @@ def encode_q4(weights: Array) -> list[Array]:
 
     grids = [grid(steps) for steps in _SPANS]
     words = np.choose(np.argmin([*map(error, grids)], 0), grids)
-    runs = np.rint(places(words)).clip(0, 15).astype(np.uint8).reshape(-1, 2, 4, blocks.shape[-1])
-    return _planes(weights, runs[:, 0] | runs[:, 1] << 4, words)
+    return _planes(weights, in_nibbles(np.rint(places(words)).clip(0, 15).astype(np.uint8)), words)
 
 
 def parts_of_q4(step: Expr, levels: Plane, words: Plane) -> Parts:
-    pair, word = levels(step // 8 * 4 + step % 4), words(step // BLOCK)
-    zero = cast(FLOAT32, cast(INT32, word) & _ZERO_BITS) * 0.5
-    return choose(step // 4 % 2, [pair & 15, pair >> 4]), zero, _scale(word)
+    word = words(step // BLOCK)
+    return nibble(step, levels), cast(FLOAT32, cast(INT32, word) & _ZERO_BITS) * 0.5, _scale(word)
+
+
+def in_nibbles(levels: Array) -> Array:
+    """`levels[..., step, column]`, of a multiple of eight steps, two to a byte."""
+    *lead, _, columns = levels.shape
+    runs = levels.reshape(*lead, -1, 2, 4, columns)
+    pairs: Array = runs[..., 0, :, :] | runs[..., 1, :, :] << 4
+    return pairs.reshape(*lead, -1, columns)
+
+
+def nibble(step: Expr, pairs: Plane) -> Expr:
+    pair = pairs(step // 8 * 4 + step % 4)
+    return choose(step // 4 % 2, [pair & 15, pair >> 4])

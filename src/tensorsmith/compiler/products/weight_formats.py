@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
-from tensorsmith.compiler.ir.build import cast
+from tensorsmith.compiler.ir.build import cast, const
 from tensorsmith.compiler.ir.dtype import BFLOAT16, FLOAT16, FLOAT32, INT32, DType
 from tensorsmith.compiler.ir.expr import Expr
 from tensorsmith.compiler.products import rounding
@@ -68,21 +68,31 @@ def _as_stored(step: Expr, weights: Plane) -> Expr:
 
 
 @cache
-def linear(dtype: DType, block: int) -> Format:
-    """A model's own levels, scales and any zero points, for each `block` or else each column."""
-    size, name = block or BLOCK, f"{dtype} by {block}"
-    return Format(name, size, size * dtype.size, _given, partial(_dequantized, block))
+def linear(dtype: DType, bits: int, block: int, zero: float | None, *, rounds: bool) -> Format:
+    """A model's own weights of type `dtype`: levels of 4 or 8 `bits`, and for each `block` or else
+    each column a scale and, unless all have one `zero`, a zero point. With `rounds`, the levels are
+    unsigned and the model allows an integer product."""
+    size, name = block or BLOCK, f"{bits} bits by {block}"
+    parts = partial(_own_parts, bits, block, zero)
+    decode = Levels(parts, 2**bits - 1)
+    exact = decode if rounds else partial(_rounded_to, dtype, decode)
+    return Format(name, size, -(-size * bits // 8), _given, exact, period=8 if bits == 4 else 1)
 
 
 def _given(weights: Array) -> list[Array]:
     raise AssertionError("only a model has these planes")
 
 
-def _dequantized(block: int, step: Expr, levels: Plane, scales: Plane, *zeros: Plane) -> Expr:
-    entry = step // block if block else step * 0
-    level, scale = cast(INT32, levels(step)), scales(entry)
-    level = level - cast(INT32, zeros[0](entry)) if zeros else level
-    return cast(scale.dtype, cast(FLOAT32, level) * scale)
+def _own_parts(
+    bits: int, block: int, zero: float | None, step: Expr, levels: Plane, *tables: Plane
+) -> Parts:
+    scale, *zeros = (cast(FLOAT32, table(step // block if block else step * 0)) for table in tables)
+    level = rounding.nibble(step, levels) if bits == 4 else levels(step)
+    return level, zeros[0] if zero is None else const(zero), scale
+
+
+def _rounded_to(dtype: DType, decode: Levels, step: Expr, *planes: Plane) -> Expr:
+    return cast(dtype, decode(step, *planes))
 
 
 def _levels(

@@ -19,8 +19,8 @@ from tensorsmith.compiler.graph.passes.constants import constant_value
 from tensorsmith.compiler.graph.patterns import is_depthwise
 from tensorsmith.compiler.ir.dtype import FLOAT32, as_dtype
 from tensorsmith.compiler.ir.sizes import estimate, product
-from tensorsmith.compiler.ops.quantization import dequantize
-from tensorsmith.compiler.products.rounding import Array
+from tensorsmith.compiler.ops.quantization import dequantize, dequantize_weights
+from tensorsmith.compiler.products.rounding import Array, in_nibbles
 from tensorsmith.compiler.products.weight_formats import FORMATS, Format, linear, plain
 from tensorsmith.runtime.cores import build_pool
 
@@ -36,22 +36,27 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Held:
-    """A constant that `nodes` make of `planes`: itself, or levels, scales and any zero points."""
+    """A constant that `nodes` make of `planes`: itself, or levels, scales and any zero points.
+
+    A product with it `rounds` the activations, if the model allows that.
+    """
 
     planes: list[Array]
     nodes: tuple[Node, ...] = ()
     block: int = 0
+    rounds: bool = False
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Held) or len(self.planes) != len(other.planes):
             return False
-        return self.block == other.block and all(map(_is_same, self.planes, other.planes))
+        is_alike = (self.block, self.rounds) == (other.block, other.rounds)
+        return is_alike and all(map(_is_same, self.planes, other.planes))
 
     @staticmethod
     def behind(value: Value) -> Held | None:
         if (node := value.producer) is None:
             return None if value.data is None else Held([value.data])
-        if node.operator is dequantize:
+        if node.operator in (dequantize, dequantize_weights):
             return _dequantized(node)
         is_exact = node.operator is ops.cast and node.inputs[0].dtype.is_half
         is_exact &= value.dtype is FLOAT32
@@ -71,7 +76,9 @@ def _is_same(a: Array, b: Array) -> bool:
 
 def _dequantized(node: Node) -> Held | None:
     levels, *tables = (x.data for x in node.inputs)
-    if levels is None or levels.itemsize > 1 or not levels.ndim:
+    if levels is None or levels.itemsize > 1 or not (levels.ndim and levels.size):
+        return None
+    if node.outputs[0].dtype.size > FLOAT32.size:
         return None
     axis, block = node.arguments["axis"] % levels.ndim, node.arguments["block"]
     along = [-1 if at == axis else 1 for at in range(levels.ndim)]
@@ -80,7 +87,10 @@ def _dequantized(node: Node) -> Held | None:
     scales, *zeros = known
     planes = [scales, *filter(np.any, zeros)]
     planes = [x if block and x.size > 1 else x.reshape(along) for x in planes]
-    return Held([levels, *planes], (node,), block if scales.size > 1 else 0)
+    block = block if scales.size > 1 else 0
+    # Activations are rounded in blocks of whole vectors, whose sums fit in a float.
+    rounds = node.arguments.get("rounds", False) and block in (16, 32, 64, 128, 256)
+    return Held([levels, *planes], (node,), block, rounds)
 
 
 def chosen_matrices(value: Value) -> tuple[list[Node], Value] | None:
@@ -161,11 +171,31 @@ def _as_held(held: Held) -> Stored | None:
         return Stored(plain(as_dtype(first.dtype)), [first])
     *taps, depth, columns = first.shape
     shape = (*taps, -(-depth // held.block) if held.block else 1, columns)
+    scales, zeros = tables[0], tables[1] if tables[1:] else np.zeros((), np.uint8)
+    zero = float(zeros.flat[0]) if (zeros == zeros.flat[0]).all() else None
+    tables = [scales, zeros] if zero is None else [scales]
     # The scales must run along the columns, and their blocks along the steps.
     if any(x.shape[-2] != shape[-2] or (held.block and x.shape != shape) for x in tables):
         return None
-    planes = [first, *(np.broadcast_to(x, shape) for x in tables)]
-    return Stored(linear(as_dtype(first.dtype), held.block), planes)
+    is_signed = first.dtype.kind == "i"
+    bits = 4 if -8 * is_signed <= first.min() and first.max() < 16 >> is_signed else 8
+    if bits == 4 or held.rounds:
+        middle = is_signed << bits - 1
+        levels = np.zeros((*taps, depth + -depth % math.lcm(held.block or 8, 8), columns), np.uint8)
+        np.add(first.view(np.uint8), middle, out=levels[..., :depth, :])
+        first = in_nibbles(levels) if bits == 4 else levels
+        if zero is None:
+            tables[1] = zeros.astype(np.float32) + middle
+        else:
+            zero += middle
+    row = linear(as_dtype(scales.dtype), bits, held.block, zero, rounds=held.rounds)
+    return Stored(row, [first, *(np.broadcast_to(_narrowest(x), shape) for x in tables)])
+
+
+def _narrowest(table: Array) -> Array:
+    with np.errstate(all="ignore"):
+        narrower = (table.astype(t) for t in (np.uint8, np.float16) if t().nbytes < table.itemsize)
+        return next((x for x in narrower if np.array_equal(x, table)), table)
 
 
 def _by_columns(run: Callable[[Array], T], data: Array) -> list[T]:
