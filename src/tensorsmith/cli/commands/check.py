@@ -12,7 +12,7 @@ import typer
 
 import tensorsmith as ts
 from tensorsmith.cli.common_flags import Params
-from tensorsmith.cli.compile_flags import CompileFlags, compiles
+from tensorsmith.cli.compile_flags import CompileFlags, Model, compiles
 from tensorsmith.cli.display import printable, showing_progress
 from tensorsmith.cli.input_flags import Inputs, read_inputs
 from tensorsmith.cli.opening import open_library
@@ -20,13 +20,13 @@ from tensorsmith.common.errors import ArgumentError
 from tensorsmith.measure.comparison import describe
 
 if TYPE_CHECKING:
-    from tensorsmith.measure.checking.model_check import Report
+    from tensorsmith.measure.checking.output_check import Report
 
 
 @compiles
 def command(
     flags: CompileFlags,
-    model: Annotated[Path, typer.Argument(help="An ONNX file.", readable=False)],
+    model: Model,
     library: Annotated[
         Path | None,
         typer.Argument(help="Its library.  [default: compile it now]", readable=False),
@@ -42,8 +42,8 @@ def command(
     seed: Annotated[int, typer.Option(min=0, help="For the inputs that are not given.")] = 0,
     params: Params = None,
 ) -> None:
-    """Compare with ONNX Runtime or onnx.reference, and name the first layer that differs."""
-    from tensorsmith.measure.checking.model_check import Check
+    """Compare with the model's own runtime. For ONNX, name the first layer that differs."""
+    from tensorsmith.measure.checking.peers import open_check
 
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise ArgumentError(f"--tolerance must be a number from 0 up, got {tolerance}")
@@ -56,7 +56,9 @@ def command(
         # A layer is at fault only on the device that the library is for.
         usual = ts.Target(module._image.device) if module else None
         options = replace(flags.options(model, flags.machine(usual)), state=None)
-        check = Check(model, partial(flags.compile, options=options, progress=progress), module)
+        check = open_check(
+            model, partial(flags.compile, options=options, progress=progress), module
+        )
         given = read_inputs(inputs, check.parameters) | check.typed(options.constants or {})
         report = check.run(given, options.shapes or {}, tolerance, seed)
     for line in _lines(report):

@@ -33,7 +33,7 @@ def command(
     """Compile a model into a library."""
     from tensorsmith.compiler.codegen.embeddable import side_files
     from tensorsmith.compiler.driver.compile_model import compile_graph
-    from tensorsmith.frontends import is_checkpoint
+    from tensorsmith.frontends.formats import is_checkpoint
 
     start = time.perf_counter()
     library = output or Path(f"{model.resolve().name if is_checkpoint(model) else model.stem}.so")

@@ -7,7 +7,7 @@ the reference decides.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 
 import numpy as np
@@ -38,9 +38,19 @@ def sample(
     seed: int,
 ) -> tuple[Arrays, Arrays]:
     """`given`, completed with random values of `parameters`, and the reference's outputs."""
+    return sample_with(reference.run, _indexed_tables(model), parameters, given, seed)
+
+
+def sample_with(
+    run: Callable[[Arrays], Arrays],
+    tables: Mapping[str, Sequence[_Table]],
+    parameters: Sequence[Parameter],
+    given: Arrays,
+    seed: int,
+) -> tuple[Arrays, Arrays]:
+    """The same for any model that `run` runs, and whose inputs index `tables`."""
     if all(parameter.name in given for parameter in parameters):
-        return given, reference.run(given)
-    tables = _indexed_tables(model)
+        return given, run(given)
     failures, usable = [], []
     for positive in (False, True):
         for length, missing in _attempts(parameters, given):
@@ -51,7 +61,7 @@ def sample(
                 bound = _bound(tables.get(p.name), shapes)
                 inputs[p.name] = _draw(p, bound, length, positive, random).astype(p.dtype)
             try:
-                usable.append((inputs, reference.run(inputs)))
+                usable.append((inputs, run(inputs)))
                 break
             except ExecutionError as error:
                 failures.append(error)
@@ -109,7 +119,7 @@ def _draw(
 _Table = int | tuple[str, int]
 
 
-def _bound(tables: list[_Table] | None, shapes: Mapping[str, Sequence[int]]) -> int | None:
+def _bound(tables: Sequence[_Table] | None, shapes: Mapping[str, Sequence[int]]) -> int | None:
     """The first index that is too large for one of `tables`. For an unknown one only 0 is safe."""
     if tables is None:
         return None

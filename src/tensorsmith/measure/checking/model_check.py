@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +15,7 @@ from tensorsmith.frontends.onnx.reader import load_external_data, read_model
 from tensorsmith.measure.checking import surgery
 from tensorsmith.measure.checking.accepted_inputs import sample
 from tensorsmith.measure.checking.inner_tensors import Layers, random_nodes, run_on
+from tensorsmith.measure.checking.output_check import TOLERANCES, USUAL_TOLERANCE, Report
 from tensorsmith.measure.checking.references import Reference, open_reference
 from tensorsmith.measure.comparison import Arrays, Comparison, compare, is_finite
 from tensorsmith.measure.random_inputs import Shapes, with_shapes
@@ -22,23 +23,6 @@ from tensorsmith.runtime.description import Parameter
 from tensorsmith.runtime.module import Module
 
 Build: TypeAlias = Callable[[onnx.ModelProto | Path], Module]
-
-_TOLERANCES = {onnx.TensorProto.FLOAT16: 1e-2, onnx.TensorProto.BFLOAT16: 5e-2}
-_USUAL_TOLERANCE = 1e-4
-
-
-@dataclass
-class Report:
-    reference: str
-    tolerance: float
-    inputs: Arrays
-    outputs: list[Comparison]
-    notes: list[str] = field(default_factory=list)
-    first: tuple[str, Comparison] | None = None
-
-    @property
-    def agrees(self) -> bool:
-        return self.first is None and all(output.agrees for output in self.outputs)
 
 
 class Check:
@@ -140,4 +124,7 @@ def _tolerance(model: onnx.ModelProto) -> float:
     """What the coarsest type of the weights, the inputs and the outputs allows."""
     kinds = {tensor.data_type for tensor in model.graph.initializer}
     kinds |= {info.type.tensor_type.elem_type for info in (*model.graph.input, *model.graph.output)}
-    return max((t for kind, t in _TOLERANCES.items() if kind in kinds), default=_USUAL_TOLERANCE)
+    allowed = (
+        t for name, t in TOLERANCES.items() if getattr(onnx.TensorProto, name.upper()) in kinds
+    )
+    return max(allowed, default=USUAL_TOLERANCE)
