@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -36,10 +37,9 @@ def open_library(path: Path, threads: int | None, remote: str | None) -> ts.Modu
 def open_model(
     path: Path, flags: CompileFlags, threads: int | None, remote: str | None
 ) -> ts.Module:
-    with open_file(path) as file:
-        if is_native(file.read(4)) or path.suffix.lower() == ".so":
-            flags.require_none(path, "shape")
-            return open_library(path, threads, remote)
+    if _is_library(path):
+        flags.require_none(path, "shape")
+        return open_library(path, threads, remote)
     session = None if remote is None else rpc.connect(remote)
     with showing_progress() as progress:
         options = flags.options(path, flags.machine(session.target if session else None))
@@ -49,6 +49,14 @@ def open_model(
         if session:
             return _send(library, session, threads)
         return ts.load_module(library, threads=threads)
+
+
+def _is_library(path: Path) -> bool:
+    """What is no file may be a model's folder, or its name on the hub."""
+    if not os.path.isfile(path):
+        return path.suffix.lower() == ".so"
+    with open_file(path) as file:
+        return is_native(file.read(4)) or path.suffix.lower() == ".so"
 
 
 def read_to_time(

@@ -1,6 +1,8 @@
 """Decoders give transformers' logits, however their tokens are cut into calls."""
 
 import json
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -68,6 +70,12 @@ def test_llama(llama):
     assert_decodes(module, model)
     # Tied and narrow, as in the checkpoint. Panels are filled up, and tiny matrices stay wide.
     assert module._image.description["weight_bytes"] < 2.6 * model.num_parameters()
+
+
+def test_only_the_last_token_goes_through_the_last_layer(llama):
+    rows = re.findall(r"\[batch, (\w+), \d+\] = packed_matmul", llama[0].get_source("graph"))
+    # The first layer has seven products, and the second its keys and values.
+    assert Counter(rows) == {"length": 9, "1": 6}
 
 
 def test_a_row_gets_what_it_would_alone(llama):

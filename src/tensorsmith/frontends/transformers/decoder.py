@@ -20,6 +20,7 @@ from tensorsmith.compiler.ops.paged_attention import PAGE, paged_attention, writ
 from tensorsmith.frontends.torch.call import Call
 from tensorsmith.frontends.torch.interpreter import CONVERTER
 from tensorsmith.frontends.transformers import hooks
+from tensorsmith.frontends.transformers.last_token import finish_last_token_alone
 from tensorsmith.frontends.transformers.tracing import Stored, apply, take_weights, trace
 
 _ATTEND = torch.ops.tensorsmith.attend.default
@@ -62,8 +63,10 @@ def trace_decoder(root: torch.nn.Module, layers: int) -> ExportedProgram:
     """`root` takes tokens and their positions, and gives the logits after the last."""
     examples = tuple(torch.zeros(2, 3, dtype=torch.int64) for _ in range(2))
     program = trace(root, layers, examples, [dict.fromkeys((0, 1), Dim.DYNAMIC)] * 2)
-    if len(program.graph.find_nodes(op="call_function", target=_ATTEND)) < layers:
+    attentions = program.graph.find_nodes(op="call_function", target=_ATTEND)
+    if len(attentions) < layers:
         raise UnsupportedError("not all its layers use transformers' interface for attention")
+    finish_last_token_alone(program, attentions)
     return program
 
 
@@ -99,4 +102,7 @@ def _attend(
     values: Value,
     *options: Any,
 ) -> Any:
-    return paged_attention(query, add_cache(keys, values, places, dtype), *places, *options)
+    cache, (starts, pages) = add_cache(keys, values, places, dtype), places
+    if query.shape[1] is not keys.shape[1]:  # Only the last token asks.
+        starts = starts + call.graph.from_elements([keys.shape[1] - 1], (), INT64)
+    return paged_attention(query, cache, starts, pages, *options)
