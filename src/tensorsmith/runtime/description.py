@@ -26,13 +26,15 @@ _AGAIN = "copy or compile it again"
 class Parameter:
     """An input or output. A size is an int, or a string if it is open. A scalar's shape is None.
 
-    An optional input has a default, which it takes when it is None or left out.
+    An optional input has a default, which it takes when it is None or left out. A classifier's
+    output may have `labels`: what its values stand for if they are integers, or else its columns.
     """
 
     name: str
     dtype: str
     shape: tuple[int | str, ...] | None
     optional: bool = False
+    labels: tuple[int | str, ...] = ()
 
     def __str__(self) -> str:
         sizes = "" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
@@ -76,7 +78,8 @@ def signatures(description: dict[str, Any]) -> dict[str, Signature]:
 
 def _parameter(item: dict[str, Any]) -> Parameter:
     shape = None if item["shape"] is None else tuple(item["shape"])
-    return Parameter(item["name"], item["dtype"], shape, item.get("optional", False))
+    labels = tuple(item.get("labels", ()))
+    return Parameter(item["name"], item["dtype"], shape, item.get("optional", False), labels)
 
 
 def read_description(file: BinaryIO, label: StrPath) -> dict[str, Any]:

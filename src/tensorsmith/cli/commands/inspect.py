@@ -78,7 +78,10 @@ def _report(description: dict[str, Any]) -> Iterator[str]:
         yield ""
         yield f"function {signature.name}"
         yield from (f"  input    {parameter}" for parameter in signature.inputs)
-        yield from (f"  output   {parameter}" for parameter in signature.outputs)
+        for parameter in signature.outputs:
+            yield f"  output   {parameter}"
+            if parameter.labels:
+                yield f"  labels   {', '.join(map(str, parameter.labels))[:200]}"
         yield from (f"  state    {name} <- {result}" for name, result in signature.state.items())
         shared, private = function["workspace_bytes"], function["workspace_bytes_per_thread"]
         if shared is None or private is None:

@@ -20,6 +20,8 @@ from tensorsmith.compiler.ir.traverse import bodies, walk_stmt
 
 
 def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dict[str, Any]:
+    source = dict(source)
+    labels = source.pop("labels", {})
     return {
         "compiler": f"tensorsmith {__version__}",
         "target": {
@@ -28,9 +30,12 @@ def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dic
             "features": list(target.processor.features),
             **({"device": target.kind} if target.gpu else {}),
         },
-        "functions": [_function(entry, program, target) for entry in program.entries],
+        "functions": [
+            _function(entry, program, target, labels.get(entry.name, {}))
+            for entry in program.entries
+        ],
         "weight_bytes": program.weights.nbytes if program.weights else 0,
-        "source": dict(source),
+        "source": source,
     }
 
 
@@ -41,7 +46,9 @@ class _OwnNames(Names):
         return wish
 
 
-def _function(entry: Entry, program: Program, target: Target) -> dict[str, Any]:
+def _function(
+    entry: Entry, program: Program, target: Target, labels: Mapping[str, Any]
+) -> dict[str, Any]:
     outputs = set(entry.outputs)
     numbered = list(enumerate(entry.parameters))
     shared, private = _workspace(entry, program, target)
@@ -54,7 +61,11 @@ def _function(entry: Entry, program: Program, target: Target) -> dict[str, Any]:
             for at, p in numbered
             if p not in outputs
         ],
-        "outputs": [_parameter(p, at, printer) for at, p in numbered if p in outputs],
+        "outputs": [
+            _parameter(p, at, printer) | ({"labels": labels[p.name]} if p.name in labels else {})
+            for at, p in numbered
+            if p in outputs
+        ],
         **(_state(entry) if entry.state else {}),
         "pure": _is_pure(entry, program),
         "workspace_bytes": shared,

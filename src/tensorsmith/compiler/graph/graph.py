@@ -128,6 +128,8 @@ class Graph:
         self.outputs: dict[str, Value] = {}
         self.nodes: list[Node] = []
         self.metadata: dict[str, str] = {}
+        # For outputs of a classifier, what their values, or else their columns, stand for.
+        self.labels: dict[str, list[str] | list[int]] = {}
         # The contents of the inputs that callers may leave out.
         self.defaults: dict[str, NDArray[Any]] = {}
         # What could not be proved of the sizes. It outlasts the nodes that asked for it.

@@ -53,7 +53,7 @@ def rewrite(
     new = into or graph.sibling()
     new.metadata, new.defaults, new.checks = graph.metadata, graph.defaults, dict(graph.checks)
     new.name, new.siblings, new.state = graph.name, graph.siblings, graph.state
-    new.files_read = graph.files_read
+    new.files_read, new.labels = graph.files_read, graph.labels
     values = {value: new.input(value.name, value.shape, value.dtype) for value in graph.inputs}
     readers = users(graph)
 
