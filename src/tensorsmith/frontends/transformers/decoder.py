@@ -21,15 +21,15 @@ from tensorsmith.frontends.torch.call import Call
 from tensorsmith.frontends.torch.interpreter import CONVERTER
 from tensorsmith.frontends.transformers import hooks
 from tensorsmith.frontends.transformers.last_token import finish_last_token_alone
-from tensorsmith.frontends.transformers.tracing import Stored, apply, take_weights, trace
+from tensorsmith.frontends.transformers.tracing import Stored, apply, trace
 
 _ATTEND = torch.ops.tensorsmith.attend.default
 
 
-def import_decoder(model: Any, cached: DType) -> tuple[Graph, dict[str, Any]]:
+def import_decoder(model: Any, stored: Stored, cached: DType) -> tuple[Graph, dict[str, Any]]:
     """The function, and what `tensorsmith.text` must know of it."""
     model.config._attn_implementation = model.config._experts_implementation = hooks.NAME
-    context, stored = _context(model), take_weights(model)
+    context = _context(model)
     program = trace_decoder(_LastLogits(model), model.config.get_text_config().num_hidden_layers)
     return decoder_graph(program, stored, cached), {"context": context}
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +13,7 @@ from transformers.initialization import no_init_weights
 
 from tensorsmith.common.errors import UnsupportedError
 from tensorsmith.compiler.graph.control_flow import Region
-from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.graph.graph import Graph, Value
 from tensorsmith.compiler.ir.dtype import FLOAT32
 from tensorsmith.compiler.ops.precision import converted
 from tensorsmith.frontends.torch import converters  # noqa: F401
@@ -21,26 +22,31 @@ from tensorsmith.frontends.torch.exporting import decompose, export
 from tensorsmith.frontends.torch.interpreter import interpret, refuse_unsupported
 from tensorsmith.frontends.transformers.equal_layers import tracing_each_kind_once, write_out_layers
 
-# Weights as they are stored, by the ids of their stand-ins.
-Stored: TypeAlias = dict[int, torch.Tensor]
+# By the id of its stand-in, what gives a graph a weight as it is stored, under a name.
+Stored: TypeAlias = dict[int, Callable[[Graph, str], Value]]
 # These would see only the tokens of one call.
 _ALONG_TOKENS = ("arange", "conv", "cumsum", "scaled_dot_product", "tril", "triu")
 
 
 def take_weights(model: Any) -> Stored:
     """Leaves float32 stand-ins, whose memory is never touched."""
-    stored, saved = {}, model.state_dict().keys()
+    stored: Stored = {}
+    saved = model.state_dict().keys()
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if not tensor.is_floating_point() or tensor.dtype is torch.float32:
             continue
         if name in saved:
-            stored[id(tensor)], tensor.data = tensor.data, torch.empty(tensor.shape)
+            stored[id(tensor)], tensor.data = partial(_wide, tensor.data), torch.empty(tensor.shape)
         else:
             # What the model computes for itself, such as a scale, was rounded like its weights.
             with no_init_weights():
                 wide = type(model)._from_config(deepcopy(model.config), dtype=torch.float32)
             tensor.data = wide.get_buffer(name)
     return stored
+
+
+def _wide(tensor: torch.Tensor, graph: Graph, name: str) -> Value:
+    return converted(graph.shared_constant(as_array(tensor), name), FLOAT32)
 
 
 def trace(
@@ -75,7 +81,9 @@ def apply(
             operands.append(next(given))
             continue
         tensor: Any = tensors[spec.target]
-        weight = region.graph.shared_constant(as_array(stored.get(id(tensor), tensor)), spec.target)
-        operands.append(converted(weight, FLOAT32) if id(tensor) in stored else weight)
+        if id(tensor) in stored:
+            operands.append(stored[id(tensor)](region.graph, spec.target))
+        else:
+            operands.append(region.graph.shared_constant(as_array(tensor), spec.target))
     refuse_unsupported(program.graph_module)
     return interpret(program.graph_module, operands, region)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _CHECKS: dict[Format, str] = {
     "onnx": "model_check:Check",
     "torch": "against_eager:EagerCheck",
+    "transformers": "against_transformers:TransformersCheck",
 }
 
 
