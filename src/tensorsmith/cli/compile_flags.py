@@ -33,7 +33,10 @@ class CompileFlags:
         str | None,
         typer.Option(help="cpu, a triple, cuda, opencl or metal.  [default: where it will run]"),
     ] = None
-    cpu: Annotated[str | None, typer.Option(help="The processor, such as x86-64-v2.")] = None
+    cpu: Annotated[
+        list[str] | None,
+        typer.Option(help="A processor, such as x86-64-v2. Repeat it for one library for several."),
+    ] = None
     host: Annotated[str | None, typer.Option(help="The triple that drives a GPU.")] = None
     arch: Annotated[
         list[str] | None, typer.Option(help="A CUDA architecture, such as sm_86. Repeatable.")
@@ -85,7 +88,7 @@ class CompileFlags:
         if usual and not (self.target or self.cpu or self.host or self.arch):
             return usual
         kind = self.target or (usual and (usual.kind if usual.gpu else usual.triple))
-        return Target(kind or "cpu", cpu=self.cpu, host=self.host, arch=self.arch or None)
+        return Target(kind or "cpu", cpu=self.cpu or None, host=self.host, arch=self.arch or None)
 
     def options(self, model: Path, target: Target) -> Options:
         from tensorsmith.compiler.driver.options import Options

@@ -39,21 +39,21 @@ class Processor:
 _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_V8_2 = ("dotprod", "fp16", "fp16fml")
 
 
-def _x86(name: str, features: tuple[str, ...], vector_bytes: int, *flags: str) -> Processor:
-    processor = Processor(
-        name, "x86_64", (f"-march={name.removesuffix('-vnni')}", *flags), features, vector_bytes, 16
-    )
+def _x86(name: str, level: tuple[str, ...], vector_bytes: int, *more: str) -> Processor:
+    flags, features = (f"-march={name[:9]}", *(f"-m{one}" for one in more)), (*level, *more)
+    processor = Processor(name, "x86_64", flags, features, vector_bytes, 16)
     if vector_bytes == 64:
         wide = (*processor.flags, "-mprefer-vector-width=512")
         processor = replace(processor, flags=wide, registers=32, l2_bytes=1 << 20)
     return replace(processor, extensions=("sse2", *features))
 
 
-def _arm(name: str, cpu: str, features: tuple[str, ...] = ()) -> Processor:
-    flags = (f"-mcpu={cpu}", "-mno-outline-atomics")
-    return Processor(name, "aarch64", flags, features, 16, 32, extensions=features)
+def _arm(name: str, *features: str) -> Processor:
+    flags = (f"-mcpu={'+'.join(['generic', *features])}", "-mno-outline-atomics")
+    return Processor(name, "aarch64", flags, features, 16, 32, extensions=("neon", *features))
 
 
 # Within an architecture, from the least capable to the most.
@@ -63,11 +63,14 @@ PROCESSORS = {
         _x86("x86-64", (), 16),
         _x86("x86-64-v2", _V2, 16),
         _x86("x86-64-v3", _V3, 32),
-        _x86("x86-64-v3-vnni", (*_V3, "avxvnni"), 32, "-mavxvnni"),
+        _x86("x86-64-v3-vnni", _V3, 32, "avxvnni"),
         _x86("x86-64-v4", _V4, 64),
-        _x86("x86-64-v4-vnni", (*_V4, "avx512vnni"), 64, "-mavx512vnni"),
-        _arm("armv8-a", "generic"),
-        _arm("armv8-a-dotprod", "generic+dotprod", ("dotprod",)),
+        _x86("x86-64-v4-vnni", _V4, 64, "avx512vnni"),
+        _x86("x86-64-v4-bf16", _V4, 64, "avx512vnni", "avx512bf16"),
+        _arm("armv8-a"),
+        _arm("armv8-a-dotprod", "dotprod"),
+        _arm("armv8-a-fp16", *_V8_2),
+        _arm("armv8-a-i8mm", *_V8_2, "i8mm", "bf16"),
         # It has no vectors, but its 32 float registers hold a tile as 8 vectors would.
         Processor("rv64gc", "riscv64", ("-march=rv64gc", "-mabi=lp64d"), (), 16, 8),
         Processor("simd128", "wasm32", ("-mcpu=lime1", "-msimd128"), (), 16, 16),
@@ -125,14 +128,24 @@ _SYSTEM_ALIASES = {
     "mingw32": "windows-gnu",
     "wasip1": "wasi",
 }
-_NUMPY_NAMES = {"fma": "FMA3", "sse4.1": "SSE41", "sse4.2": "SSE42", "dotprod": "ASIMDDP"}
+_NUMPY_NAMES = {
+    "fma": "FMA3",
+    "sse4.1": "SSE41",
+    "sse4.2": "SSE42",
+    "dotprod": "ASIMDDP",
+    "fp16": "ASIMDHP",
+    "fp16fml": "ASIMDFHM",
+}
 _CPUINFO_NAMES = {
     "sse3": "pni",
     "bmi": "bmi1",
     "lzcnt": "abm",
     "avxvnni": "avx_vnni",
     "avx512vnni": "avx512_vnni",
+    "avx512bf16": "avx512_bf16",
     "dotprod": "asimddp",
+    "fp16": "asimdhp",
+    "fp16fml": "asimdfhm",
 }
 
 
@@ -140,45 +153,64 @@ _CPUINFO_NAMES = {
 class Target:
     """`Target("cpu")` is this machine. `Target("aarch64-linux-gnu")` names another by its triple.
 
-    `cpu` picks the processor, such as "x86-64-v2" or "x86-64-v4".
+    `cpu` picks the processor, such as "x86-64-v2" or "x86-64-v4". Given several, a library holds
+    code for each, and runs the best that fits.
 
     "cuda", "opencl" and "metal" are GPUs. `host` is the machine that drives one, by default this
     one. `arch` lists the CUDA architectures to make machine code for, such as "sm_86".
     """
 
     triple: str
-    processor: Processor
+    levels: tuple[Processor, ...]  # from the least capable to the most
     gpu: Gpu | None
 
     def __init__(
         self,
         target: str = "cpu",
         *,
-        cpu: str | None = None,
+        cpu: str | Sequence[str] | None = None,
         host: str | Target | None = None,
         arch: str | Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(target, str) or not isinstance(cpu, str | None):
+        names: Any = cpu if isinstance(cpu, list | tuple) and cpu else [cpu]
+        if not all(isinstance(text, str) for text in (target, *(() if cpu is None else names))):
             raise ArgumentTypeError(f"a target and its cpu are strings, got {target!r} and {cpu!r}")
         gpu = _gpu(target, arch)
         if gpu:
             machine = as_target("cpu" if host is None else host)
             if machine.gpu or machine.triple == "wasm32-wasi":
                 raise ArgumentError(f"{host!r} cannot be the host of a GPU")
-            target, cpu = machine.triple, machine.processor.name if cpu is None else cpu
+            # The host only launches kernels, so its least level serves all.
+            target, names = machine.triple, [machine.processor.name] if cpu is None else names
         elif host is not None:
             raise ArgumentError(f"only a GPU has a host, and {target!r} is none")
         native = target in ("cpu", "llvm")
         triple = _supported(this_machine() if native else target)
         architecture = triple.partition("-")[0]
         choices = [p for p in PROCESSORS.values() if p.architecture == architecture]
-        if cpu is None:
-            cpu = _best_on_this_machine(choices) if native else TRIPLES[triple]
-        processor = PROCESSORS.get(cpu)
-        if processor not in choices:
-            known = ", ".join(choice.name for choice in choices)
-            raise ArgumentError(f"unknown {architecture} processor {cpu!r}", hint=f"use {known}")
-        self.__dict__.update(triple=triple, processor=processor, gpu=gpu)
+        if names == [None]:
+            here = (p.name for p in reversed(choices) if runs_here(p.features))
+            names = [next(here) if native else TRIPLES[triple]]
+        for name in names:
+            if PROCESSORS.get(name) not in choices:
+                hint = f"use {', '.join(choice.name for choice in choices)}"
+                raise ArgumentError(f"unknown {architecture} processor {name!r}", hint=hint)
+        levels = tuple(choice for choice in choices if choice.name in names)
+        self.__dict__.update(triple=triple, levels=levels[:1] if gpu else levels, gpu=gpu)
+
+    @property
+    def processor(self) -> Processor:
+        """The least capable of its levels."""
+        return self.levels[0]
+
+    @property
+    def upgrades(self) -> list[Target]:
+        """A target for each of the other levels."""
+        return [Target(self.triple, cpu=level.name) for level in self.levels[1:]]
+
+    def require_one_level(self, purpose: str) -> None:
+        if self.upgrades:
+            raise ArgumentError(f"{purpose} is for one processor", hint="give one cpu")
 
     @property
     def kind(self) -> str:
@@ -187,7 +219,8 @@ class Target:
 
     def __repr__(self) -> str:
         if self.gpu is None:
-            return f"Target({self.triple!r}, cpu={self.processor.name!r})"
+            cpu = [level.name for level in self.levels] if self.upgrades else self.processor.name
+            return f"Target({self.triple!r}, cpu={cpu!r})"
         arch = f", arch={self.gpu.archs!r}" if self.gpu.archs else ""
         return f"Target({self.kind!r}, host={self.triple!r}, cpu={self.processor.name!r}{arch})"
 
@@ -240,8 +273,9 @@ def _supported(triple: str) -> str:
     return _normal(triple)
 
 
-def _best_on_this_machine(choices: list[Processor]) -> str:
-    return [p.name for p in choices if all(map(_has_feature, p.features))][-1]
+def runs_here(features: Sequence[str]) -> bool:
+    """Whether this machine's processor has all of `features`."""
+    return all(map(_has_feature, features))
 
 
 def _has_feature(feature: str) -> bool:

@@ -97,7 +97,7 @@ def find_layers(graph: Graph, blocking: Blocking) -> list[Layer]:
         usable = [dot for dot in dots if dot.run == 1] if is_depthwise(node) else dots
         dot = cheapest_first(usable, estimate(depth))[0]
         unique = name if totals[name] == 1 else f"{name}#{seen[name]}"
-        layers.append(Layer(unique, node, dot, blocking.panel_bytes // FLOAT32.size))
+        layers.append(Layer(unique, node, dot, blocking.tile_bytes // FLOAT32.size))
     return layers
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorsmith.common.errors import ArgumentError, ModelError, UnknownNameError, UnsupportedError
 from tensorsmith.common.files import job
-from tensorsmith.common.target import Target, as_target
+from tensorsmith.common.target import Target, as_target, runs_here, this_machine
 from tensorsmith.compiler.codegen.cache import scratch_folder
 from tensorsmith.compiler.driver.compile_model import compile  # noqa: A004
 from tensorsmith.compiler.driver.compiled_module import CompiledModule
@@ -145,10 +145,7 @@ def _named(layers: Sequence[Layer], names: Collection[str]) -> list[Layer]:
 
 
 def _runs_here(target: Target) -> bool:
-    here = Target("cpu")
-    return target.triple == here.triple and {*target.processor.features} <= {
-        *here.processor.features
-    }
+    return target.triple == this_machine() and runs_here(target.processor.features)
 
 
 def _time(original: CompiledModule, quantized: CompiledModule, batch: Arrays) -> dict[str, float]:

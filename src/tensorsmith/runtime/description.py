@@ -76,6 +76,11 @@ def signatures(description: dict[str, Any]) -> dict[str, Signature]:
     return result
 
 
+def processor_levels(description: dict[str, Any]) -> list[dict[str, Any]]:
+    """The `cpu` and the `features` of each processor that it has code for, the least first."""
+    return [description["target"], *description["target"].get("upgrades", ())]
+
+
 def _parameter(item: dict[str, Any]) -> Parameter:
     shape = None if item["shape"] is None else tuple(item["shape"])
     labels = tuple(item.get("labels", ()))

@@ -13,9 +13,10 @@ from tensorsmith.cli.common_flags import AsJson
 from tensorsmith.cli.display import format_bytes, printable
 from tensorsmith.common.errors import accessing, originating_in
 from tensorsmith.common.files import open_file
+from tensorsmith.common.target import runs_here, this_machine
 from tensorsmith.runtime import params
 from tensorsmith.runtime.checksums import Covered, verify
-from tensorsmith.runtime.description import Parameter, read_description, signatures
+from tensorsmith.runtime.description import Parameter, processor_levels, read_description, signatures
 
 _VERDICTS: dict[Covered, str] = {
     "file": "matches",
@@ -42,7 +43,11 @@ def command(
 
 
 def _read_library(file: BinaryIO, path: Path) -> dict[str, Any]:
-    return read_description(file, path) | {"checksum_covers": verify(file, path)}
+    description = read_description(file, path)
+    is_native = description["target"]["triple"] == this_machine()
+    fitting = (one["cpu"] for one in processor_levels(description) if runs_here(one["features"]))
+    chosen = [None, *(fitting if is_native else ())][-1]
+    return description | {"checksum_covers": verify(file, path), "cpu_here": chosen}
 
 
 def _read_params(file: BinaryIO, path: Path) -> dict[str, Any]:
@@ -65,6 +70,9 @@ def _report(description: dict[str, Any]) -> Iterator[str]:
     target, weights = description["target"], description["weight_bytes"]
     yield f"compiler   {description['compiler']}"
     yield f"target     {target['triple']}, {target['cpu']}"
+    if "upgrades" in target:
+        yield f"levels     {' '.join(level['cpu'] for level in processor_levels(description))}"
+        yield f"runs here  {description['cpu_here'] or 'none of them'}"
     if "device" in target:
         yield f"device     {target['device']}"
     yield f"features   {' '.join(target['features']) or 'none beyond the baseline'}"

@@ -16,7 +16,7 @@ from tensorsmith.compiler.ir.intrinsics import ARGUMENT_SIZE
 from tensorsmith.compiler.ir.program import Entry, Kernel, Program
 from tensorsmith.compiler.ir.sizes import format_shape
 from tensorsmith.compiler.ir.stmt import Let
-from tensorsmith.runtime.description import HEADER
+from tensorsmith.runtime.description import HEADER, processor_levels
 
 _FFI_PARAMETERS = "void* self, const TSValue* arguments, int32_t count, TSValue* result"
 
@@ -40,13 +40,20 @@ def host_unit(program: Program, data: Data, *, with_kernels: bool = False) -> st
     tables = [_tables(program, data.description), _exports(program, data.description)]
     if data.device:
         return _unit(support, [*host_code(program, data.device, support), *tables], "device.h")
-    if with_kernels:
-        parts = [_printer(support, kernel).kernel(kernel) for kernel in program.kernels]
-    else:
-        parts = ["\n".join(f"{_printer(support, k).prototype(k)};" for k in program.kernels)]
-    for number, entry in enumerate(program.entries):
-        parts.append(FunctionPrinter(support, f"ts_entry{number}").entry(entry, program.weights))
+    parts = []
+    for level, code in enumerate((program, *program.upgrades)):
+        if with_kernels:
+            parts += [_printer(support, kernel).kernel(kernel) for kernel in code.kernels]
+        else:
+            parts += ["\n".join(f"{_printer(support, k).prototype(k)};" for k in code.kernels)]
+        for number, entry in enumerate(code.entries):
+            printer = FunctionPrinter(support, _entry_symbol(number, level))
+            parts.append(printer.entry(entry, code.weights))
     return _unit(support, [*parts, *tables])
+
+
+def _entry_symbol(number: int, level: int) -> str:
+    return f"ts_entry{number}_{level}" if level else f"ts_entry{number}"
 
 
 def _sizes(shape: Sequence[Dim]) -> str:
@@ -92,7 +99,7 @@ def _needs_outputs(entry: Entry) -> bool:
 
 
 def _tables(program: Program, description: dict[str, Any]) -> str:
-    lines = []
+    lines, levels = [], range(1 + len(program.upgrades))
     for number, entry in enumerate(program.entries):
         lines.append(f"static const TSParameter ts_parameters{number}[] = {{")
         lines += [f"  {_parameter(parameter, entry)}," for parameter in entry.parameters]
@@ -101,15 +108,17 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
     for number, entry in enumerate(program.entries):
         table = f"ts_parameters{number}, {len(entry.parameters)}"
         rest = f"{_flag(_needs_outputs(entry))}, {_defaults(entry)}, {_sources(entry)}"
-        lines.append(f"  {{{quote(entry.name)}, ts_entry{number}, {table}, {rest}}},")
-    features = "".join(f"{quote(name)}, " for name in description["target"]["features"])
+        entries = f"(const TSBody[]){{{', '.join(_entry_symbol(number, at) for at in levels)}}}"
+        lines.append(f"  {{{quote(entry.name)}, {entries}, {table}, {rest}}},")
+    needs = (level["features"] for level in processor_levels(description)[: len(levels)])
+    features = (f"(const char* const[]){{{', '.join([*map(quote, one), '0'])}}}" for one in needs)
     weight_bytes, layout = description["weight_bytes"], description["source"].get("layout")
     weights = "0" if layout and weight_bytes else "ts_weights"
     return "\n".join(
         [
             *lines,
             "};",
-            f"static const char* const ts_features[] = {{{features}0}};",
+            f"static const char* const* const ts_features[] = {{{', '.join(features)}, 0}};",
             "extern const char ts_record[], ts_weights[];",
             "const TSProgram ts_program = {",
             f"  ts_functions, {len(program.entries)}, ts_features, ts_record + {HEADER.size},",

@@ -22,12 +22,13 @@ from tensorsmith.compiler.ir.traverse import bodies, walk_stmt
 def describe(program: Program, target: Target, source: Mapping[str, Any]) -> dict[str, Any]:
     source = dict(source)
     labels = source.pop("labels", {})
+    least, *upgrades = ({"cpu": p.name, "features": list(p.features)} for p in target.levels)
     return {
         "compiler": f"tensorsmith {__version__}",
         "target": {
             "triple": target.triple,
-            "cpu": target.processor.name,
-            "features": list(target.processor.features),
+            **least,
+            **({"upgrades": upgrades} if upgrades else {}),
             **({"device": target.kind} if target.gpu else {}),
         },
         "functions": [

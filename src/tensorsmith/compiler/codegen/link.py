@@ -50,7 +50,8 @@ def compile_objects(
         yield partial(data_object, toolchain, data, prelude)
         yield partial(runtime_object, toolchain, prelude, parts_for(data))
         # A GPU's program has none. All that is left of its kernels goes with the entries.
-        yield from (partial(toolchain.kernel_object, prelude + text) for text in program.sources)
+        for code, level in zip((program, *program.upgrades), toolchain.target.levels, strict=True):
+            yield from (partial(toolchain.kernel_object, prelude + c, level) for c in code.sources)
         host = host_unit(program, data)
         yield partial(toolchain.baseline_object, prelude + host, "-O1")
 

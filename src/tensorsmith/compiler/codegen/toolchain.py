@@ -12,7 +12,7 @@ from threading import Lock
 
 from tensorsmith.common.errors import ToolchainError
 from tensorsmith.common.files import StrPath
-from tensorsmith.common.target import PROCESSORS, Target
+from tensorsmith.common.target import PROCESSORS, Processor, Target
 from tensorsmith.compiler.codegen.cache import Cache, cache_folder, content_key
 from tensorsmith.compiler.codegen.systems import system_of
 
@@ -92,8 +92,8 @@ class Toolchain:
         self._locks: dict[str, Lock] = {}
         self._ready: set[str] = set()
 
-    def kernel_object(self, source: str) -> Path:
-        return self._object(source, [*_KERNEL_FLAGS, *self.target.processor.flags])
+    def kernel_object(self, source: str, processor: Processor) -> Path:
+        return self._object(source, [*_KERNEL_FLAGS, *processor.flags])
 
     def baseline_object(self, source: str, level: str = "-O2") -> Path:
         """Code that runs on any processor of the architecture, before its features are checked."""

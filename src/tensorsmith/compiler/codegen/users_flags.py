@@ -10,6 +10,7 @@ avx512fp16 apx_f"""
 _ARM_LINUX = {
     "atomics": "ATOMICS",
     "fp16": "FP16_VECTOR_ARITHMETIC",
+    "fp16fml": "FP16_FML",
     "sha3": "SHA3",
     "sve": "SVE",
     "sve2": "SVE2",
@@ -47,6 +48,7 @@ def under_users_flags(runtime: str) -> str:
     names = "".join(
         f'#if {condition}\n"{name}",\n#endif\n' for name, condition in _CONDITIONS.items()
     )
-    table = f"static const char* const ts_chosen_features[] = {{\n{names}0}};"
+    level = f"(const char* const[]){{\n{names}0}}"
+    table = f"static const char* const* const ts_chosen_features[] = {{{level}, 0}};"
     chosen = "#define TS_FEATURES ts_chosen_features"
     return "\n".join([_NO_FAST_MATH, table, chosen, _BASELINE, runtime, _END_OF_BASELINE])

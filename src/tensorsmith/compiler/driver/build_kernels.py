@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tensorsmith.common.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.common.target import Target, as_target
 from tensorsmith.compiler.driver.compiled_module import CompiledModule, make_module
+from tensorsmith.compiler.driver.kernels import at_level
 from tensorsmith.compiler.driver.options import Options
 from tensorsmith.compiler.driver.signature import bind_sizes
 from tensorsmith.compiler.driver.stages import Build
@@ -72,8 +73,18 @@ def build(
     """
     functions = _functions(inputs, args, name)
     kernels = tuple(map(check_accesses, functions) if debug else functions)
-    program = Program(tuple(function.entry for function in functions), kernels)
-    return make_module(Build(Options(as_target(target)), program=program))
+    options, entries = Options(as_target(target)), [function.entry for function in functions]
+    least, *upgrades = (_program(entries, kernels, at) for at in range(len(options.target.levels)))
+    return make_module(Build(options, program=replace(least, upgrades=tuple(upgrades))))
+
+
+def _program(entries: Sequence[Entry], kernels: Sequence[Kernel], level: int) -> Program:
+    def calling(entry: Entry) -> Entry:
+        assert isinstance(entry.body, Invoke)
+        return replace(entry, body=replace(entry.body, kernel=at_level(entry.name, level)))
+
+    renamed = (replace(kernel, name=at_level(kernel.name, level)) for kernel in kernels)
+    return Program(tuple(map(calling, entries)), tuple(renamed))
 
 
 def _functions(inputs: object, args: Any, name: str) -> list[LoweredFunction]:

@@ -103,6 +103,8 @@ class CompiledModule(Module):
         """
         if params is None and graph is not None:
             raise ArgumentError("a graph needs a file for its weights", hint="pass `params` too")
+        if graph is not None:
+            self._target.require_one_level("a graph")
         with job(self._read):
             require_writable(path, params, graph, side=side_files(Path(path)))
             if executor:
@@ -127,6 +129,8 @@ class CompiledModule(Module):
         split.write(params, graph, lambda: module.export_library(path))
 
     def _export_embeddable(self, path: Path) -> None:
+        if path.suffix.lower() == ".c":
+            self._target.require_one_level("C source")
         build = self._again()
         with scratch_folder() as build.folder, accessing(build.folder.parent, "write to"):
             if self._target.gpu or path.suffix.lower() == ".c":

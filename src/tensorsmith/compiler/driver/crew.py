@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from tensorsmith.common.target import Target
 from tensorsmith.compiler.codegen.cache import Cache, content_key
 from tensorsmith.compiler.codegen.link import SHARED
 from tensorsmith.compiler.codegen.toolchain import Toolchain
@@ -36,7 +37,7 @@ def compiler_key() -> str:
 
 
 def compile_kernels(
-    program: Program, toolchain: Toolchain, advance: Callable[[int, int], None]
+    program: Program, target: Target, toolchain: Toolchain, advance: Callable[[int, int], None]
 ) -> Program:
     """`program` with its kernels as C and outlines. Their objects are left with `toolchain`."""
     results: dict[Kernel, Printed] = {}
@@ -44,7 +45,8 @@ def compile_kernels(
 
     def finish(kernel: Kernel, result: Printed) -> None:
         results[kernel] = result
-        compiling.append(compilers.submit(toolchain.kernel_object, SHARED + result.source))
+        source = SHARED + result.source
+        compiling.append(compilers.submit(toolchain.kernel_object, source, target.processor))
 
     def report() -> None:
         advance(sum(job.done() for job in compiling), len(program.kernels))
@@ -56,7 +58,7 @@ def compile_kernels(
         missing = []
         for kernel in program.kernels:
             if not _travels(kernel):
-                finish(kernel, printed(with_body(kernel), toolchain.target))
+                finish(kernel, printed(with_body(kernel), target))
             elif isinstance(kernel, ModelKernel) and (found := Cache().read(_key(kernel))):
                 finish(kernel, unpack(found))
             elif isinstance(kernel, ModelKernel):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from tensorsmith.compiler.codegen.library_data import Weights
 from tensorsmith.compiler.driver.host_control import emit_host_node
-from tensorsmith.compiler.driver.host_scope import Host, Scope, WeightBlock
+from tensorsmith.compiler.driver.host_scope import Host, Scope
 from tensorsmith.compiler.driver.kernels import KernelTable
 from tensorsmith.compiler.driver.signature import bind_sizes
 from tensorsmith.compiler.graph.fusion import Group
@@ -22,11 +23,13 @@ def host_program(
     layouts: Mapping[Graph, Layouts],
     groups: Mapping[Graph, list[Group]],
     table: KernelTable,
+    earlier: Weights,
     advance: Callable[[int, int], None],
-) -> tuple[Program, WeightBlock]:
-    host = Host(graph, layouts, groups, table, emit_host_node, advance)
+) -> tuple[Program, Weights]:
+    """The program, and its weights after the `earlier` ones, which it may share."""
+    host = Host(graph, layouts, groups, table, earlier, emit_host_node, advance)
     entries = tuple(_entry(host, function) for function in (graph, *graph.siblings))
-    return Program(entries, table.kernels, host.weights.buffer), host.weights
+    return Program(entries, table.kernels, host.weights.buffer), host.weights.arrays
 
 
 def _entry(host: Host, graph: Graph) -> Entry:

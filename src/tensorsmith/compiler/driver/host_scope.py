@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorsmith.common.errors import ShapeError
+from tensorsmith.compiler.codegen.library_data import Weights
 from tensorsmith.compiler.driver.kernels import KernelTable
 from tensorsmith.compiler.graph.arena import ALIGNMENT, Slot, plan_memory
 from tensorsmith.compiler.graph.fusion import Group
@@ -71,6 +72,7 @@ class Host:
         layouts: Mapping[Graph, Layouts],
         groups: Mapping[Graph, list[Group]],
         table: KernelTable,
+        earlier: Weights,
         emit: Callable[[Scope, Node], None],
         advance: Callable[[int, int], None],
     ) -> None:
@@ -82,7 +84,7 @@ class Host:
         # In the order of first use, the weights stream in from memory.
         used = [x.data for group in steps for x in group.inputs if x.data is not None]
         defaults = [x for one in (graph, *graph.siblings) for x in one.defaults.values()]
-        self.weights = WeightBlock([*used, *defaults])
+        self.weights = WeightBlock([*(array for _, array in earlier), *used, *defaults])
         self.blocks = itertools.count()
         done = itertools.count(1)
         self.advance: Callable[[], None] = lambda: advance(next(done), len(steps))

@@ -40,8 +40,9 @@ class ModelKernel(Kernel):
 
 
 class KernelTable:
-    def __init__(self, target: Target, decisions: Decisions) -> None:
-        self._target = target
+    def __init__(self, target: Target, decisions: Decisions, level: int = 0) -> None:
+        self._target = Target(target.triple, cpu=target.processor.name) if target.upgrades else target
+        self._level = level
         self._decisions = decisions
         self._names = Names()
         self._sizes = Names()
@@ -68,7 +69,7 @@ class KernelTable:
         if key not in self._by_key:
             # A name that follows from the definition stays the same when other layers change.
             stem = "_".join(node.operator.name for node in group.nodes[:4])
-            name = self._names.fresh(f"{stem[:40]}_{key[:6]}")
+            name = self._names.fresh(at_level(f"{stem[:40]}_{key[:6]}", self._level))
             choices = self._decisions.about(key)
             origin = (group.anchor or group.nodes[-1]).origin
             recipe = Recipe(name, inputs, outputs, sizes, self._target, choices, origin)
@@ -79,6 +80,11 @@ class KernelTable:
                 name, recipe.parameters, tuple(outputs), NOTHING, recipe, text, key, content
             )
         return self._by_key[key]
+
+
+def at_level(name: str, level: int) -> str:
+    """What a kernel is called in the code for one of a library's processors."""
+    return f"{level}_{name}" if level else name
 
 
 def kernel_key(definition: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tensorsmith.common.errors import ScheduleError, UnsupportedError
-from tensorsmith.common.target import Target
+from tensorsmith.common.target import CACHE_LINE, Target
 from tensorsmith.compiler.choices import Decisions
 from tensorsmith.compiler.codegen.describe import describe
 from tensorsmith.compiler.codegen.gpu.device_compilers import compile_device_code
@@ -54,7 +54,8 @@ _log = logging.getLogger("tensorsmith")
 @dataclass(eq=False)
 class Build:
     """One run of `STAGES`. Given a `graph`, or a `program`, it starts after the stage that makes
-    one. `source` is what the library will say of its model."""
+    one. `source` is what the library will say of its model. A build for a better processor of
+    the same library has its `level` there, and starts with the `weights` so far."""
 
     options: Options
     progress: Progress = silent
@@ -68,6 +69,7 @@ class Build:
     device: DeviceImage | None = None
     folder: Path = field(default_factory=Path)
     library: Path = field(default_factory=Path)
+    level: int = 0
 
     def __post_init__(self) -> None:
         given = WRITTEN if self.program.entries else READ if self.graph.outputs else None
@@ -86,12 +88,12 @@ class Build:
     @cached_property
     def blocking(self) -> Blocking:
         """What the target's schedules want of the graph."""
-        target, weights = self.options.target, self.options.weights
+        options, target = self.options, self.options.target
         if target.gpu:
-            return Blocking(PANEL_BYTES, winograd=False, weights=weights)
-        panel_bytes = Machine(target.processor).panel_bytes
-        decisions, dots = Decisions(self.options.tuning), dots_of(target.processor)
-        return Blocking(panel_bytes, self.options.winograd, decisions, dots, weights)
+            return Blocking(PANEL_BYTES, PANEL_BYTES, winograd=False, weights=options.weights)
+        dots = dots_of(target.processor, shared=bool(self.level or target.upgrades))
+        sizes, decisions = (CACHE_LINE, Machine(target.processor).tile_bytes), Decisions(options.tuning)
+        return Blocking(*sizes, options.winograd, decisions, dots, options.weights)
 
     @cached_property
     def toolchain(self) -> Toolchain:
@@ -104,6 +106,14 @@ Stage: TypeAlias = Callable[[Build], None]
 def _read(build: Build) -> None:
     build.progress("reading", 0, 1)
     build.graph = read_functions(build.model, build.options)
+
+
+def _write_upgrades(build: Build) -> None:
+    for level, target in enumerate(build.options.target.upgrades, 1):
+        options, graph = replace(build.options, target=target), build.graph
+        other = Build(options, build.progress, graph=graph, weights=build.weights, level=level)
+        upgrades = (*build.program.upgrades, other.run(WRITTEN).program)
+        build.program, build.weights = replace(build.program, upgrades=upgrades), other.weights
 
 
 def _on_graphs(run: Callable[..., Graph], *, for_target: bool = False) -> Stage:
@@ -139,10 +149,10 @@ def _fuse(build: Build) -> None:
 
 
 def _write_host(build: Build) -> None:
-    table = KernelTable(build.options.target, build.blocking.decisions)
-    advance = partial(build.progress, "planning memory")
-    build.program, weights = host_program(build.graph, build.layouts, build.groups, table, advance)
-    build.weights = weights.arrays
+    table = KernelTable(build.options.target, build.blocking.decisions, build.level)
+    advance, planned = partial(build.progress, "planning memory"), (build.layouts, build.groups)
+    program, build.weights = host_program(build.graph, *planned, table, build.weights, advance)
+    build.program = replace(program, upgrades=build.program.upgrades)
 
 
 def _compile_kernels(build: Build) -> None:
@@ -154,7 +164,9 @@ def _compile_kernels(build: Build) -> None:
         build.program = specialised(program, target, advance)
         build.device = compile_device_code(build.program.device_kernels, target)
     else:
-        build.program = compile_kernels(program, build.toolchain, advance)
+        pairs = zip((program, *program.upgrades), (target, *target.upgrades), strict=True)
+        least, *upgrades = (compile_kernels(*pair, build.toolchain, advance) for pair in pairs)
+        build.program = replace(least, upgrades=tuple(upgrades))
 
 
 def _link(build: Build) -> None:
@@ -167,6 +179,7 @@ def _link(build: Build) -> None:
 READ, WRITTEN, COMPILED, LINKED = "read", "plan memory, write the host", "compile kernels", "link"
 STAGES: dict[str, Stage] = {
     READ: _read,
+    "take better processors as far as their hosts": _write_upgrades,
     "drop identities": _on_graphs(drop_identities),
     "fold quantization": _on_graphs(_fold_quantization, for_target=True),
     "fold constants": _on_graphs(_fold_constants, for_target=True),
@@ -191,7 +204,7 @@ _ON_GRAPHS = list(STAGES).index("choose layouts")
 def specialised(
     program: Program, target: Target, advance: Callable[[int, int], None] = lambda *_: None
 ) -> Program:
-    """`program` with whole kernels, in the form that is printed."""
+    """`program` with whole kernels, in the form that is printed, for its least processor."""
     kernels, launched = [], []
     for kernel in map(with_body, program.kernels):
         if target.gpu:
@@ -204,4 +217,4 @@ def specialised(
         else:
             kernels.append(specialise(kernel, target.processor.vector_bytes))
         advance(len(kernels), len(program.kernels))
-    return replace(program, kernels=tuple(kernels), device_kernels=tuple(launched))
+    return replace(program, kernels=tuple(kernels), device_kernels=tuple(launched), upgrades=())

@@ -33,6 +33,7 @@ class Origin:
 
     @staticmethod
     def of(target: Target, machine: str) -> Origin:
+        target.require_one_level("a tuning log")
         return Origin(f"{target.triple} {target.processor.name}", machine)
 
 

@@ -80,6 +80,9 @@ class Program:
     device_kernels: tuple[DeviceKernel, ...] = ()
     # The C of each kernel, once it is printed. Its body is then only an outline.
     sources: tuple[str, ...] = ()
+    # The same functions on the same weights, for each of the target's better processors.
+    upgrades: tuple[Program, ...] = ()
 
     def __str__(self) -> str:
-        return "\n\n".join(map(str, (*self.device_kernels, *self.kernels, *self.entries)))
+        parts = (*self.device_kernels, *self.kernels, *self.entries, *self.upgrades)
+        return "\n\n".join(map(str, parts))

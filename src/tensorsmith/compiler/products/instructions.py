@@ -172,7 +172,7 @@ INSTRUCTIONS = [
 ]
 
 
-def dots_of(processor: Processor) -> tuple[Instruction, ...]:
+def dots_of(processor: Processor, *, shared: bool = False) -> tuple[Instruction, ...]:
     """Every way in which `processor` can multiply small integers."""
     return tuple(
         row

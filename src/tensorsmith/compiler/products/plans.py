@@ -45,15 +45,18 @@ class Blockwise(Plan):
 
 @dataclass(frozen=True, eq=False)
 class Winograd(Plan):
-    """A batch of `products` between two transforms, which take two steps each.
+    """A batch of `products` between transforms, which take two steps each.
 
-    The first spreads each tile over the batch, and the second gathers the batch back into a tile.
-    Their steps are indexed by tile, two points and channel. The `fallback` takes a tile's place
-    where the `gauges` of its data say so.
+    One spreads each tile over the batch, and the last gathers the batch back into a tile. Their
+    steps are indexed by tile, two points and channel. So are those that make the `filters` from
+    their `planes`, unless those are stored. The `fallback` takes a tile's place where the `gauges`
+    of its data say so.
     """
 
     half_spread: Tensor
     spread: Tensor
+    filters: tuple[Tensor, Tensor] | None
+    planes: tuple[Tensor, ...]
     products: Tensor
     half_gathered: Tensor
     fallback: Tensor

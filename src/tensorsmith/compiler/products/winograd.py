@@ -4,6 +4,9 @@ Data and filters are evaluated as polynomials at a few points, multiplied point 
 interpolated: `y = A^T [(G g G^T) * (B^T d B)] A`. The points come in pairs +p and -p, whose rows
 share an even and an odd part.
 
+The transformed filters are up to four times as large, so only some are stored. The rest are made in
+each call.
+
 The transforms mix a tile's inputs and cancel them again, which fails for a NaN, an infinity or a
 huge value. A tile with one is convolved directly.
 """
@@ -12,19 +15,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 
-import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
-from numpy.typing import NDArray
 
-from tensorsmith.compiler.ir.build import choose, minimum, select
+from tensorsmith.compiler.ir.build import cast, choose, minimum, select
+from tensorsmith.compiler.ir.dtype import FLOAT32
 from tensorsmith.compiler.ir.expr import Dim, Expr
 from tensorsmith.compiler.ir.sizes import (
     Shape,
     ceil_divide,
-    estimate,
     product,
     ravel,
     same_size,
@@ -33,11 +35,13 @@ from tensorsmith.compiler.ir.sizes import (
 from tensorsmith.compiler.lang.define import compute, reduce_axis
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.lang.reducers import min_over, sum_over
+from tensorsmith.compiler.ops.movement import transpose
 from tensorsmith.compiler.ops.operator import operator
 from tensorsmith.compiler.ops.reductions import sum_of_squares
 from tensorsmith.compiler.ops.windows import Pads, Window
 from tensorsmith.compiler.products.panels import Packing
 from tensorsmith.compiler.products.plans import Winograd
+from tensorsmith.compiler.products.weight_formats import plain
 
 # The positive points for each tile size. With sqrt(2), F(4, 3) errs half as much as with 1 and 2.
 _POSITIVE_POINTS = {2: (1.0,), 4: (math.sqrt(0.5), math.sqrt(2))}
@@ -56,13 +60,6 @@ def _points(tile: int) -> list[float]:
 def _vanishing_at_others(tile: int, point: float | None) -> list[float]:
     """The coefficients of the monic polynomial whose roots are all points but `point`."""
     return list(polyfromroots([p for p in _points(tile) if p != point]).round(12))
-
-
-def filter_transform(tile: int) -> NDArray[np.float64]:
-    """G for both axes at once, indexed by two points and two taps."""
-    rows = [p ** np.arange(3) / polyval(p, _vanishing_at_others(tile, p)) for p in _points(tile)]
-    matrix = np.array([*rows, [0, 0, 1]])
-    return np.asarray(np.einsum("ar,bs->abrs", matrix, matrix))
 
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
@@ -87,66 +84,82 @@ def _transform_data(tile: int, d: Sequence[Expr]) -> list[Expr]:
     return [*rows, _combine(_vanishing_at_others(tile, None), d)]
 
 
+def _evaluate(tile: int, g: Sequence[Expr]) -> list[Expr]:
+    """`G g`, without the divisor of each row."""
+    evens = {p: _combine([1, round(p * p, 12)], g[::2]) for p in _POSITIVE_POINTS[tile]}
+    pairs = (_combine([1, sign * p], [even, g[1]]) for p, even in evens.items() for sign in (1, -1))
+    return [g[0], *pairs, g[2]]
+
+
 def _interpolate(tile: int, m: Sequence[Expr]) -> list[Expr]:
-    """`A^T m`."""
+    """`A^T m`, with those divisors, which cost nothing here."""
+
+    def weight(p: float, power: int) -> float:
+        return round(float(p**power / polyval(p, _vanishing_at_others(tile, p))), 12)
+
     pairs = list(zip(m[1:-1:2], m[2:-1:2], strict=True))
     halves = [plus + minus for plus, minus in pairs], [plus - minus for plus, minus in pairs]
     return [
         _combine(
-            [i == 0, i == tile - 1, *(p**i for p in _POSITIVE_POINTS[tile])],
+            [weight(0, i), i == tile - 1, *(weight(p, i) for p in _POSITIVE_POINTS[tile])],
             [m[0], m[-1], *halves[i % 2]],
         )
         for i in range(tile)
     ]
 
 
-def _recover_taps(tile: int, u: Sequence[Expr]) -> list[Expr]:
-    """The `g` that `G` turned into `u`."""
-    p = _POSITIVE_POINTS[tile][0]
-    at_zero, at_p = (float(polyval(x, _vanishing_at_others(tile, x))) for x in (0.0, p))
-    return [u[0] * at_zero, (u[1] - u[2]) * (at_p / (2 * p)), u[-1]]
-
-
 def _along_both_axes(
     name: str,
     transform: Callable[[Sequence[Expr]], list[Expr]],
-    source: Callable[[Expr, int, Expr, Expr], Expr],
-    shape: tuple[Dim, int, int, Dim],
+    source: _Reader,
+    shape: tuple[Shape, int, int, Dim],
 ) -> tuple[Tensor, Tensor]:
-    """Transform the columns and then the rows of `source(tile, row, column, channel)`.
+    """Transform the columns and then the rows of `source(*tile, row, column, channel)`.
 
-    `shape` is the number of tiles, the side of a tile before and after, and the channels.
+    `shape` is that of the tiles, the side of one before and after, and the channels.
     """
     tiles, before, after, channels = shape
-    columns = compute(
-        (tiles, after, before, channels),
-        lambda t, a, j, c: choose(a, transform([source(t, i, j, c) for i in range(before)])),
-        f"{name}.columns",
-    )
-    return columns, compute(
-        (tiles, after, after, channels),
-        lambda t, a, b, c: choose(b, transform([columns[t, a, j, c] for j in range(before)])),
-        name,
-    )
+
+    def first(*indices: Expr) -> Expr:
+        *t, a, j, c = indices
+        return choose(a, transform([source(*t, i, j, c) for i in range(before)]))
+
+    def second(*indices: Expr) -> Expr:
+        *t, a, b, c = indices
+        return choose(b, transform([columns(*t, a, j, c) for j in range(before)]))
+
+    columns = compute((*tiles, after, before, channels), first, f"{name}.columns")
+    return columns, compute((*tiles, after, after, channels), second, name)
+
+
+def _filter_steps(panels: Sequence[Tensor], packing: Packing, tile: int) -> tuple[Tensor, Tensor]:
+    _, count, *_, width = panels[0].shape
+
+    def tap(panel: Expr, step: Expr, r: Dim, s: Dim, lane: Expr) -> Expr:
+        return cast(FLOAT32, packing.column(panels, 0, (r, s), panel * width + lane)(step))
+
+    shape = (count, packing.depth), 3, tile + 2, width
+    return _along_both_axes("filters", partial(_evaluate, tile), tap, shape)
 
 
 @operator
-def transform_filters(weight: Tensor, transform: Tensor) -> Tensor:
-    """`G g G^T` in the order points, channels, filters, computed in the type of `transform`."""
-    r, s = reduce_axis(3, "r"), reduce_axis(3, "s")
-    exact = compute(
-        (*transform.shape[:2], weight.shape[1], weight.shape[0]),
-        lambda a, b, c, f: sum_over(transform[a, b, r, s] * weight[f, c, r, s], axis=[r, s]),
-        "exact",
-    )
-    return compute(exact.shape, lambda *i: exact[i].astype(weight.dtype), "filters")
+def transform_filters(panels: Sequence[Tensor], packing: Packing, tile: int) -> Tensor:
+    """`G g G^T` as `[panel, point, point, step, lane]`."""
+    result: Tensor = transpose(_filter_steps(panels, packing, tile)[1], (0, 2, 3, 1, 4))
+    return result
 
 
 @operator
 def winograd_conv(
-    x: Tensor, panels: Sequence[Tensor], packing: Packing, pads: Pads, tile: int
+    x: Tensor,
+    panels: Sequence[Tensor],
+    packing: Packing,
+    pads: Pads,
+    tile: int,
+    transformed: Tensor | None = None,
 ) -> Tensor:
-    """A 3x3 convolution of stride 1, given the panels of its transformed filters."""
+    """A 3x3 convolution of stride 1, given the panels that `packed_conv` would take, and
+    perhaps what `transform_filters` makes of them."""
     window = Window.over(x.shape[2:], (3, 3), 1, pads, 1)
     output, filters = window.output(), packing.columns
     grid = (x.shape[0], *(ceil_divide(size, tile) for size in output))
@@ -157,30 +170,39 @@ def winograd_conv(
         n, row, column = unravel(t, grid)
         return padded[n, channel, row * tile + i, column * tile + j]
 
-    half_data, data = _along_both_axes(
-        "data", lambda d: _transform_data(tile, d), patch, (tiles, side, side, x.shape[1])
-    )
-
     def multiply(a: Expr, b: Expr, t: Expr, f: Expr) -> Expr:
-        weights = packing.column(panels, 0, (a, b), f)
-        return sum_over(packing.term(partial(data, t, a, b), weights, c), c)
+        panel, lane = f // width, f % width
+        weight = made[1][panel, c, a, b, lane] if made else transformed[panel, a, b, c, lane]
+        return sum_over(data[t, a, b, c] * weight, c)
 
+    width, depth = panels[0].shape[-1], packing.depth
+    made = _filter_steps(panels, packing, tile) if transformed is None else None
+    half_data, data = _along_both_axes(
+        "data", partial(_transform_data, tile), patch, ((tiles,), side, side, depth)
+    )
     products = compute((side, side, tiles, filters), multiply, "product")
     half_blocks, blocks = _along_both_axes(
         "block",
-        lambda m: _interpolate(tile, m),
+        partial(_interpolate, tile),
         lambda t, i, j, f: products[i, j, t, f],
-        (tiles, side, tile, filters),
+        ((tiles,), side, tile, filters),
     )
     whole, least = gauges = _gauges(padded, grid, output, tile)
-    direct = _direct(patch, partial(packing.column, panels, 0), packing.depth, blocks)
+    r, s, step = reduce_axis(3, "r"), reduce_axis(3, "s"), reduce_axis(depth, "c")
+
+    def plainly(t: Expr, i: Expr, j: Expr, f: Expr) -> Expr:
+        weight = cast(x.dtype, packing.column(panels, 0, (r, s), f)(step))
+        return sum_over(patch(t, i + r, j + s, step) * weight, [r, s, step])
+
+    direct = compute(blocks.shape, plainly, "direct")
 
     def element(n: Expr, f: Expr, y: Expr, z: Expr) -> Expr:
         t, *place = ravel((n, y // tile, z // tile), grid), y % tile, z % tile, f
         return select(whole[t] < least[t] * _MOST_CONTRAST, blocks(t, *place), direct(t, *place))
 
     result = compute((x.shape[0], filters, *output), element, "conv")
-    plan = Winograd(half_data, data, packing.planned(products, 3), half_blocks, direct, gauges)
+    replace(packing, format=plain(x.dtype)).planned(products, 3)
+    plan = Winograd(half_data, data, made, tuple(panels), products, half_blocks, direct, gauges)
     return result if same_size(filters, 1) else plan.of(result)
 
 
@@ -203,20 +225,3 @@ def _gauges(padded: Tensor, grid: Shape, output: Shape, tile: int) -> tuple[Tens
         return sum_over(energy[n, row * tile + i, column * tile + j], axis=[i, j])
 
     return compute(product(grid), whole, "whole"), compute(product(grid), weakest, "least")
-
-
-def _direct(patch: _Reader, weight: Callable[..., _Reader], depth: Dim, blocks: Tensor) -> Tensor:
-    """`blocks` by the plain method, from the same weights."""
-    side, c = estimate(blocks.shape[1]) + 2, reduce_axis(depth, "c")
-
-    def element(t: Expr, i: Expr, j: Expr, f: Expr) -> Expr:
-        points = ([weight((a, b), f)(c) for a in range(side)] for b in range(side))
-        rows = zip(*(_recover_taps(side - 2, column) for column in points), strict=True)
-        terms = (
-            patch(t, i + r, j + s, c) * tap
-            for r, row in enumerate(rows)
-            for s, tap in enumerate(_recover_taps(side - 2, row))
-        )
-        return sum_over(reduce(add, terms), axis=c)
-
-    return compute(blocks.shape, element, "direct")

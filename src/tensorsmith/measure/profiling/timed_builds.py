@@ -55,6 +55,7 @@ def build_timed_model(
     graph: Graph, options: Options, path: Path, progress: Progress = silent
 ) -> TimedModel:
     """Compile `graph` as `ts.compile` does, but with a stopwatch."""
+    options.target.require_one_level("a profile")
     build = Build(options, progress, graph=graph).run(WRITTEN)
     found, build.program = _sites(build.program), with_stopwatch(build.program)
     make_module(build).export_library(path)

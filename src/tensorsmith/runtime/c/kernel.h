@@ -79,9 +79,11 @@ typedef struct TSDefault {
   const int64_t* shape;
 } TSDefault;
 
+typedef int32_t (*TSBody)(TSContext* context, TSFrame* frame);
+
 struct TSFunction {
   const char* name;
-  int32_t (*entry)(TSContext* context, TSFrame* frame);
+  const TSBody* entries; /* one for each processor level */
   const TSParameter* parameters;
   int32_t count;
   bool needs_outputs; /* some size can be read only from an output */
@@ -92,7 +94,7 @@ struct TSFunction {
 typedef struct TSProgram {
   const TSFunction* functions;
   int32_t count;
-  const char* const* features; /* ends with null */
+  const char* const* const* features; /* of each level, the least first; all end with null */
   const char* description;
   const void* weights; /* null if they come from a .params file */
   uint64_t weight_bytes;

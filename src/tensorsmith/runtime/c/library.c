@@ -20,7 +20,8 @@ static const TSParameter* parameter(int32_t function, int32_t position) {
 
 static int32_t create(const TSOptions* given, TSInstance** result) {
   TSError* error = ts_thread_error();
-  TS_TRY(ts_check_processor(error));
+  int32_t level = ts_choose_level(error);
+  if (level < 0) return -1;
   /* A byte that is not zero follows the weights. Not every loader checks the file first. */
   if (ts_program.weights && !((const char*)ts_program.weights)[ts_program.weight_bytes]) {
     return ts_raise(error, "OSError", "the library is damaged: its weights end in zeros");
@@ -48,6 +49,7 @@ static int32_t create(const TSOptions* given, TSInstance** result) {
   TSInstance* instance = calloc(1, sizeof *instance);
   if (!instance) return ts_raise(error, "MemoryError", "cannot allocate an instance");
   instance->threads = threads ? (int32_t)threads : ts_usable_cores();
+  instance->level = level;
   instance->host = options.host;
   instance->host_user = options.host_user;
   if (TS_GPU) ts_init_signal(&instance->lock);
@@ -81,10 +83,11 @@ int32_t ts_run(TSContext* context, TSFrame* frame, const TSValue* values, int32_
   frame->arguments = ts_push(context, frame->function->count * (int64_t)sizeof(TSArgument));
   if (!frame->arguments) return -1;
   TS_TRY(ts_bind_arguments(context, frame, values, count));
-  if (frame->output_sizes) return frame->function->entry(context, frame);
+  TSBody entry = frame->function->entries[context->workspace->instance->level];
+  if (frame->output_sizes) return entry(context, frame);
   if (TS_GPU) return ts_run_on_device(context, frame);
   TS_TRY(ts_stage_arguments(context, frame));
-  TS_TRY(frame->function->entry(context, frame));
+  TS_TRY(entry(context, frame));
   ts_unstage_outputs(frame);
   return 0;
 }

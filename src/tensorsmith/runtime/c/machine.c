@@ -1,5 +1,4 @@
 /* What this machine offers: the cores that the process may use, and the processor's features. */
-#include <stdio.h>
 #include <string.h>
 
 #include "runtime.h"
@@ -103,20 +102,28 @@ static bool has_feature(Flags flags, const char* name) {
 
 #include <sys/sysctl.h>
 
-/* The only optional feature that kernels use is the dot product. */
-typedef bool Flags;
+typedef int Flags;
 
-static Flags read_flags(void) {
+static Flags read_flags(void) { return 0; }
+
+static bool has_feature(Flags flags, const char* name) {
+  static const struct {
+    const char *name, *key;
+    bool on_every_mac; /* macOS 11 cannot be asked */
+  } features[] = {
+      {"dotprod", "hw.optional.arm.FEAT_DotProd", true}, {"fp16", "hw.optional.arm.FEAT_FP16", true},
+      {"fp16fml", "hw.optional.arm.FEAT_FHM", true},     {"i8mm", "hw.optional.arm.FEAT_I8MM", false},
+      {"bf16", "hw.optional.arm.FEAT_BF16", false},
+  };
+  for (size_t i = 0, size = sizeof flags; i < sizeof features / sizeof *features; ++i) {
+    if (strcmp(features[i].name, name)) continue;
 #if defined(__ENVIRONMENT_MAC_OS_X_VERSION_MIN_REQUIRED__)
-  return true; /* Every Mac has it, and macOS 11 cannot be asked. */
-#else
-  int present = 0;
-  size_t size = sizeof present;
-  return !sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, NULL, 0) && present;
+    if (features[i].on_every_mac) return true;
 #endif
+    return !sysctlbyname(features[i].key, &flags, &size, NULL, 0) && flags;
+  }
+  return false;
 }
-
-static bool has_feature(Flags flags, const char* name) { return flags && !strcmp(name, "dotprod"); }
 
 #elif defined(__aarch64__) || defined(__riscv)
 
@@ -132,8 +139,8 @@ static bool has_feature(Flags flags, const char* name) {
 #if defined(__riscv)
       ['v' - 'a'] = "v",
 #else
-      [8] = "atomics", [10] = "fp16",     [17] = "sha3",      [20] = "dotprod",
-      [22] = "sve",    [32 + 1] = "sve2", [32 + 13] = "i8mm", [32 + 14] = "bf16",
+      [8] = "atomics",  [10] = "fp16",     [17] = "sha3",      [20] = "dotprod",   [22] = "sve",
+      [23] = "fp16fml", [32 + 1] = "sve2", [32 + 13] = "i8mm", [32 + 14] = "bf16",
 #endif
   };
   for (int bit = 0; bit < 64; ++bit) {
@@ -160,16 +167,19 @@ static bool has_feature(Flags flags, const char* name) {
 #define TS_FEATURES ts_program.features
 #endif
 
-int32_t ts_check_processor(TSError* error) {
+int32_t ts_choose_level(TSError* error) {
   Flags flags = read_flags();
-  char missing[512] = "";
-  for (const char* const* feature = TS_FEATURES; *feature; ++feature) {
-    size_t used = strlen(missing);
-    if (has_feature(flags, *feature)) continue;
-    snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", *feature);
+  int32_t level = 0;
+  while (TS_FEATURES[level]) ++level;
+  TSText missing = {""};
+  while (level--) {
+    missing = (TSText){""};
+    for (const char* const* feature = TS_FEATURES[level]; *feature; ++feature) {
+      if (!has_feature(flags, *feature)) ts_list(&missing, *feature);
+    }
+    if (!*missing.text) return level;
   }
-  if (!*missing) return 0;
   return ts_raise(error, "OSError",
                   "this processor lacks %s, which the library needs; compile it again for this one",
-                  missing);
+                  missing.text);
 }

@@ -28,7 +28,7 @@ typedef struct TSWeights TSWeights;
 typedef struct TSWorkspace TSWorkspace;
 
 struct TSInstance {
-  int32_t threads;
+  int32_t threads, level;
   TSHostFunction host;
   void* host_user;
   _Atomic(TSPool*) pool;
@@ -107,7 +107,8 @@ void ts_stop_pool(TSInstance* instance);
 
 /* machine.c */
 int32_t ts_usable_cores(void);
-int32_t ts_check_processor(TSError* error);
+/* The best of the program's levels that this processor can run, or -1. */
+int32_t ts_choose_level(TSError* error);
 
 /* arguments.c */
 bool ts_is_on_host(TSDevice device);

@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tensorsmith.compiler import ops
 from tensorsmith.compiler.graph.graph import Graph, Node, Value
-from tensorsmith.compiler.graph.passes.held_weights import (
-    is_lookup,
-)
+from tensorsmith.compiler.graph.passes.constants import constant_value
+from tensorsmith.compiler.graph.passes.held_weights import is_lookup
 from tensorsmith.compiler.graph.passes.packing import Blocking, Matrices
 from tensorsmith.compiler.graph.patterns import is_depthwise
 from tensorsmith.compiler.graph.rewrite import rewrite
 from tensorsmith.compiler.ir.dtype import FLOAT32
-from tensorsmith.compiler.ir.sizes import estimate, format_shape, static_shape
+from tensorsmith.compiler.ir.sizes import estimate, format_shape, product, static_shape
 from tensorsmith.compiler.ops.convolution import add_bias
 from tensorsmith.compiler.ops.paged_attention import paged_attention
 from tensorsmith.compiler.ops.validate import per_axis
-from tensorsmith.compiler.products.direct import (
-    depthwise_conv,
-    packed_conv,
-)
-from tensorsmith.compiler.products.winograd import (
-    TILE_SIZES,
-    filter_transform,
-    transform_filters,
-    winograd_conv,
-)
+from tensorsmith.compiler.products.direct import depthwise_conv, packed_conv
+from tensorsmith.compiler.products.winograd import TILE_SIZES, transform_filters, winograd_conv
 
-# Costs, in multiply-adds at full speed: of bringing one weight from memory, and of transforming
-# one point of a Winograd tile for one channel, on the way in or out.
-_WEIGHT_COST = 10
-_TRANSFORM_COST = 12
+# Costs, in multiply-adds at full speed: of bringing one weight from memory, of transforming one
+# point of a filter, and one of a tile for one channel, on the way in or out.
+_WEIGHT_COST, _FILTER_COST, _TRANSFORM_COST = 10, 11, 12
+# With up to this many, to fetch transformed filters takes as long as to make them.
+_STREAMED_TILES = 24
+_GROWTH = 0.25
 
 
 def filters_last(weight: Value) -> Any:
@@ -43,38 +39,34 @@ def filters_last(weight: Value) -> Any:
 
 def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
     matrices = Matrices(graph, blocking)
+    tiles = {node: tile for node in graph.nodes if (tile := _chosen_tile(node, blocking))}
+    stored = _worth_storing(graph, tiles) if blocking.weights in (None, "f32") else set()
 
     def rule(node: Node, arguments: dict[str, Any]) -> Any:
         if node.operator is ops.conv:
-            result = _convolution(node, arguments, blocking)
+            result = _convolution(node, arguments, blocking, tiles.get(node), node in stored)
             return add_bias(result, arguments["bias"]) if arguments["bias"] else result
         if node.operator is ops.matmul:
             return matrices.product(arguments["a"], arguments["b"])
         if node.operator is paged_attention:
-            return paged_attention(**arguments | {"width": blocking.panel_bytes // FLOAT32.size})
+            return paged_attention(**arguments | {"width": blocking.tile_bytes // FLOAT32.size})
         return matrices.lookup(**arguments) if is_lookup(node) else None
 
     return rewrite(graph, rule)
 
 
-def _convolution(node: Node, arguments: dict[str, Any], blocking: Blocking) -> Any:
-    x, weight, groups = arguments["x"], arguments["weight"], arguments["groups"]
+def _convolution(
+    node: Node, arguments: dict[str, Any], blocking: Blocking, tile: int | None, is_stored: bool
+) -> Any:
+    x, weight = arguments["x"], filters_last(arguments["weight"])
     geometry = {name: arguments[name] for name in ("strides", "pads", "dilations")}
-    spacings = {n for k in ("strides", "dilations") for n in per_axis(geometry[k], x.ndim - 2, k)}
-    fits = groups == 1 and spacings == {1} and static_shape(weight.shape[2:]) == (3, 3)
-    allowed = blocking.winograd and x.dtype is FLOAT32 and blocking.weights in (None, "f32")
-    if fits and allowed and _is_moderate(weight) and (tile := _chosen_tile(node, weight, blocking)):
-        transformed = transform_filters(weight, filter_transform(tile))
-        packed = blocking.pack(transformed)
-        return winograd_conv(x, *packed, geometry["pads"], tile)
     if is_depthwise(node):
-        return depthwise_conv(x, filters_last(weight), **geometry)
-    return packed_conv(x, None, *blocking.pack(filters_last(weight), groups), **geometry)
-
-
-def _is_moderate(weight: Value) -> bool:
-    """Whether the transforms keep it finite."""
-    return weight.data is not None and bool(np.abs(weight.data).max(initial=0) < 2.0**50)
+        return depthwise_conv(x, weight, **geometry)
+    packed = blocking.pack(weight, arguments["groups"])
+    if not tile:
+        return packed_conv(x, None, *packed, **geometry)
+    transformed = transform_filters(*packed, tile) if is_stored else None
+    return winograd_conv(x, *packed, geometry["pads"], tile, transformed)
 
 
 def algorithm_key(node: Node) -> str:
@@ -82,23 +74,45 @@ def algorithm_key(node: Node) -> str:
     return f"{format_shape(node.inputs[0].shape)} to {format_shape(node.outputs[0].shape)}"
 
 
-def _chosen_tile(node: Node, weight: Value, blocking: Blocking) -> int:
-    """The side of a Winograd tile, or 0 for the direct convolution."""
-    default = _winograd_tile(weight, node.outputs[0]) or 0
+def _chosen_tile(node: Node, blocking: Blocking) -> int:
+    """The side of a Winograd tile, or 0 for any other algorithm."""
+    if node.operator is not ops.conv or not blocking.winograd or is_depthwise(node):
+        return 0
+    (x, weight, *_), given = node.inputs, node.arguments
+    spacings = {n for k in ("strides", "dilations") for n in per_axis(given[k], x.ndim - 2, k)}
+    fits = given["groups"] == 1 and spacings == {1} and static_shape(weight.shape[2:]) == (3, 3)
+    data = constant_value(weight) if fits and x.dtype is FLOAT32 else None
+    # The transforms must keep the weights finite.
+    if data is None or not np.abs(data).max(initial=0) < 2.0**50:
+        return 0
+    fastest = min((0, *TILE_SIZES), key=partial(_cost, node))
     choices = blocking.decisions.about(algorithm_key(node))
-    return choices.pick("winograd tile", default, (0, *TILE_SIZES))
+    return choices.pick("winograd tile", fastest, (0, *TILE_SIZES))
 
 
-def _winograd_tile(weight: Value, result: Value) -> int | None:
-    """The tile size that should be fastest, or None if the direct convolution should be."""
-    filters, channels = map(estimate, weight.shape[:2])
-    images, height, width = estimate(result.shape[0], 1), *map(estimate, result.shape[2:])
+def _count(conv: Node, tile: int) -> int:
+    """About how many tiles cover the result."""
+    images, _, *sides = conv.outputs[0].shape
+    return estimate(images, 1) * math.prod(-(-estimate(side) // tile) for side in sides)
 
-    def cost(tile: int | None) -> int:
-        if tile is None:
-            return 9 * filters * channels * max(images * height * width, _WEIGHT_COST)
-        tiles = images * -(-height // tile) * -(-width // tile)
-        transforms = tiles * (filters + channels) * _TRANSFORM_COST
-        return (tile + 2) ** 2 * (filters * channels * max(tiles, _WEIGHT_COST) + transforms)
 
-    return min((None, *TILE_SIZES), key=cost)
+def _cost(conv: Node, tile: int) -> int:
+    filters, channels = map(estimate, conv.inputs[1].shape[:2])
+    if not tile:
+        return 9 * filters * channels * max(_count(conv, 1), _WEIGHT_COST)
+    tiles, points = _count(conv, tile), (tile + 2) ** 2
+    each = points * (tiles + _FILTER_COST)
+    return filters * channels * each + points * tiles * (filters + channels) * _TRANSFORM_COST
+
+
+def _worth_storing(graph: Graph, tiles: Mapping[Node, int]) -> set[Node]:
+    """The convolutions whose transformed filters the library has room for. Small ones gain most,
+    since they stay in the cache."""
+    constants = {x for node in graph.nodes for x in node.inputs if x.data is not None}
+    room = max(sum(x.data.nbytes for x in constants if x.data is not None) * _GROWTH, 1 << 20)
+    sizes = {
+        node: estimate(product(node.inputs[1].shape[:2])) * (tile + 2) ** 2 * FLOAT32.size
+        for node, tile in tiles.items()
+        if _count(node, tile) > _STREAMED_TILES
+    }
+    return {node for node in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[node]) >= 0}

@@ -38,9 +38,11 @@ _Packed: TypeAlias = tuple[list[Value], Packing]
 
 @dataclass(frozen=True)
 class Blocking:
-    """What the target's schedules want of the graph. A panel is one row of a register tile."""
+    """What the target's schedules want of the graph. A register tile spans whole panels or
+    a part of one, so that the code for any processor can read the same weights."""
 
     panel_bytes: int
+    tile_bytes: int
     winograd: bool = True
     decisions: Decisions = field(default_factory=Decisions)
     dots: tuple[Instruction, ...] = ()  # the ways to multiply small integers
@@ -124,9 +126,7 @@ class Matrices:
     def _panels(self, b: Value, stored: Stored) -> _Packed:
         blocking = self._blocking
         dot = dot_for(stored.format, blocking.dots) if b.dtype.size <= 4 else None
-        # Two sets of sums share the registers.
-        width = max(blocking.panel_bytes // INT32.size // 2, 16) if dot else 0
-        return blocking.panels(b, stored, 1, dot, width)
+        return blocking.panels(b, stored, 1, dot)
 
 
 def _as_it_is(weight: Value) -> Stored:

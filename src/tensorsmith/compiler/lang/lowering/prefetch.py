@@ -41,7 +41,7 @@ from tensorsmith.compiler.lang.lowering.storage import capacity
 from tensorsmith.compiler.lang.operations import Tensor
 
 # As many lines as one step of the widest register tile reads.
-_MOST_PER_STEP = 16
+_MOST_PER_STEP, _MOST_RUNS = 16, 4
 # An open loop gets enough prefetches to reach every line in this many trips. With fewer, it
 # fetches only the first lines, which the processor follows up better than scattered ones.
 _OPEN_TRIPS, _FEWEST_PER_OPEN_STEP = 4, 2
@@ -95,27 +95,27 @@ def spread_prefetches(root: Stmt) -> Stmt:
     def rule(stmt: Stmt) -> Stmt:
         statements = bodies(stmt) if isinstance(stmt, Block) else ()
         for at in reversed(range(len(statements))):
-            run = _contiguous_run(statements[at])
-            if run and (spread := _spread(*run, block(*statements[at + 1 :]))) is not None:
+            runs = _contiguous_runs(statements[at])
+            if runs and (spread := _spread(*runs, block(*statements[at + 1 :]))) is not None:
                 return block(*statements[:at], spread)
         return stmt
 
     return rewrite_stmt(root, rule)
 
 
-def _spread(first: Prefetch, elements: int, rest: Stmt) -> Stmt | None:
+def _spread(firsts: list[Prefetch], elements: int, rest: Stmt) -> Stmt | None:
     if same_size(steps := _steps(rest), 0):
         return None
     stride = ceil_divide(elements, larger(steps, 1))
-    line = CACHE_LINE // first.buffer.dtype.size
+    line, most = CACHE_LINE // firsts[0].buffer.dtype.size, _MOST_PER_STEP // len(firsts)
     planned = -(-elements // max(estimate(_steps(rest, _OPEN_TRIPS)), 1))
     count = -(-planned // line)
     lets = []
     if not isinstance(stride, int):
-        count = min(max(count, _FEWEST_PER_OPEN_STEP), _MOST_PER_STEP)
+        count = min(max(count, _FEWEST_PER_OPEN_STEP), most)
         lets.append(Let(Var("stride"), as_index(smaller(stride, count * line))))
         stride = lets[0].var
-    if count > _MOST_PER_STEP:
+    if count > most:
         return None
 
     def insert(stmt: Stmt, step: Expr) -> Stmt:
@@ -124,11 +124,13 @@ def _spread(first: Prefetch, elements: int, rest: Stmt) -> Stmt | None:
             case For(var, _, body, "serial") if not same_size(_steps(stmt), 0):
                 if not same_size(inner := _steps(body), 0):
                     return replace(stmt, body=insert(body, step + var * inner))
-                start = first.indices[0] + (step + var) * stride
-                offsets = (simplify(start + stride * at // count) for at in range(count))
-                return replace(
-                    stmt, body=block(*(Prefetch(first.buffer, (i,)) for i in offsets), body)
+                offsets = [(step + var) * stride + stride * at // count for at in range(count)]
+                lines = (
+                    Prefetch(first.buffer, (simplify(first.indices[0] + offset),))
+                    for first in firsts
+                    for offset in offsets
                 )
+                return replace(stmt, body=block(*lines, body))
             case Block(statements):
                 parts = []
                 for statement in statements:
@@ -165,8 +167,8 @@ def _steps(stmt: Stmt, open_trips: int | None = None) -> Dim:
     return 0
 
 
-def _contiguous_run(stmt: Stmt) -> tuple[Prefetch, int] | None:
-    """The first prefetch of a nest of them, and how many adjacent elements the nest covers."""
+def _contiguous_runs(stmt: Stmt) -> tuple[list[Prefetch], int] | None:
+    """The first prefetch of each run of adjacent elements in a nest of them, and a run's length."""
     loops: list[tuple[Var, int]] = []
     while isinstance(stmt, For) and isinstance(stmt.extent, Const):
         loops.append((stmt.var, int(stmt.extent.value)))
@@ -174,8 +176,12 @@ def _contiguous_run(stmt: Stmt) -> tuple[Prefetch, int] | None:
     if not loops or not isinstance(stmt, Prefetch):
         return None
     index, elements = stmt.indices[0], CACHE_LINE // stmt.buffer.dtype.size
-    for var, extent in reversed(loops):
-        if Simplifier().polynomial(index).linear_in(var)[0].constant != elements:
-            return None
+    while loops and Simplifier().polynomial(index).linear_in(loops[-1][0])[0].constant == elements:
+        var, extent = loops.pop()
         index, elements = substitute(index, {var: as_index(0)}), elements * extent
-    return Prefetch(stmt.buffer, (index,)), elements
+    if math.prod(extent for _, extent in loops) > _MOST_RUNS:
+        return None
+    starts = [index]
+    for var, extent in loops:
+        starts = [substitute(start, {var: as_index(at)}) for start in starts for at in range(extent)]
+    return [Prefetch(stmt.buffer, (start,)) for start in starts], elements

@@ -19,6 +19,8 @@ ENOUGH_TASKS = 4 * MANY_CORES
 PARALLEL_WORK = 1 << 14
 # Two multiply-add units with a latency of four cycles need this many independent sums.
 _BUSY_ACCUMULATORS = 8
+# Each row takes an address register.
+_MOST_ROWS = 10
 
 
 @dataclass(frozen=True)
@@ -31,19 +33,20 @@ class Machine:
 
     @property
     def tile_vectors(self) -> int:
-        """The width of a register tile. More than six rows would run out of address registers."""
+        """The width of a register tile of six rows, which loads least for its multiplications."""
         return self.processor.registers // 8
 
     @property
-    def panel_bytes(self) -> int:
+    def tile_bytes(self) -> int:
         return self.tile_vectors * self.processor.vector_bytes
 
-    def tile_rows(self, rows: Dim, vectors: int | None = None) -> int:
-        """A register tile is as tall as registers allow, unless that leaves a thin tail."""
+    def tile_rows(self, rows: Dim, vectors: int | None = None, *, taller: bool = False) -> int:
+        """A register tile is as tall as registers allow, unless that leaves a thin tail. A narrow
+        one may be `taller` than the widest could."""
         vectors = vectors or self.tile_vectors
         tallest = (self.processor.registers - 1) // self.tile_vectors - 1
-        if vectors == 1 < self.tile_vectors:
-            tallest = _BUSY_ACCUMULATORS
+        if vectors < self.tile_vectors and (taller or vectors == 1):
+            tallest = _MOST_ROWS if taller else _BUSY_ACCUMULATORS
         if not isinstance(rows, int):
             return self.choices.pick("tile rows", tallest, range(3, tallest))
 

@@ -39,6 +39,11 @@ class Sum:
         buffers = dict.fromkeys(load.buffer for load in self.rights)
         self.weights = [buffer for buffer in buffers if isinstance(buffer, Tensor)]
 
+    @property
+    def column_bytes(self) -> int:
+        depth, stored = volume(self.op.reduce_axis), self.product.format
+        return depth * self.product.instruction.steps * stored.bytes // stored.block
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -56,10 +61,16 @@ class Tile:
         instruction, run = total.product.instruction, total.product.instruction.run
         lanes, columns = machine.lanes(instruction.total), total.column.extent
         width = machine.tile_vectors * lanes
+        # Its weights must stay in the cache, beside those that are on their way.
+        is_deep = 2 * total.column_bytes * width > machine.processor.l2_bytes
+        is_deep = is_deep and machine.tile_vectors > 2 and _reads_panels(flow, total, width // 2)
+        width //= 2 if is_deep else 1
         # An intrinsic takes only whole vectors.
         is_ragged = bool(instruction.statement) and not same_size(columns % lanes, 0)
         vectors = -(-(width if is_ragged else min(estimate(columns), width)) // lanes)
-        height = 1 if total.row is None else machine.tile_rows(rows or total.row.extent, vectors)
+        height = 1
+        if total.row is not None:
+            height = machine.tile_rows(rows or total.row.extent, vectors, taller=is_deep)
         in_order = total.product.format.block > 1 or _reads_panels(flow, total, width)
         repack = total.rows > 2 * height and not in_order
         if instruction.statement:

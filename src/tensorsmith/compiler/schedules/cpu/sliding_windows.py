@@ -99,11 +99,11 @@ def _in_bands(store: Stage, plan: Bands, slide: _Slide, machine: Machine) -> Axi
     """Let each task make one panel of the image's channels for a band of rows, which then stays
     in the cache. Gives the loop over the panel's channels."""
     rows, positions, channels = store.leaves[-3:]
-    row_bytes = volume([positions]) * slide.stride**2 * machine.panel_bytes
+    row_bytes = volume([positions]) * slide.stride**2 * machine.tile_bytes
     tallest = min(max(machine.processor.l2_bytes // 2 // row_bytes, 4), plan.rows)
     height = -(-volume([rows]) // -(-volume([rows]) // tallest))
     bands, rows = store.split(rows, machine.choices.pick("rows to a band", height, (4, 7, 14, 28)))
-    panels, channels = store.split(channels, machine.panel_bytes // plan.image.dtype.size)
+    panels, channels = store.split(channels, machine.tile_bytes // plan.image.dtype.size)
     store.reorder(bands, panels, rows, positions, channels)
     task = store.fuse(*store.leaves[:-3])
     store.parallel(task)

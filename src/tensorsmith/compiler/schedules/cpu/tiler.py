@@ -98,9 +98,11 @@ def schedule_blockwise(
     sums, store, parts = epilogue(flow, stage)
     dots, levels = flow.schedule[plan.dots], flow.schedule[plan.levels]
     (row, column), (block,), dot = sums.op.axis, sums.op.reduce_axis, plan.instruction
-    vectors = plan.width // machine.lanes(dot.total)
+    # Two sets of sums share the registers.
+    width = max(machine.tile_bytes // dot.total.size // 2, plan.width)
+    vectors = width // machine.lanes(dot.total)
     height = machine.tile_rows(row.extent, vectors) if plan.share else 1
-    tile = Tile(height, plan.width, plan.width, repack=False)
+    tile = Tile(height, width, plan.width, repack=False)
     blocks = _Blocks(1, -(-_MANY_ROWS // height), streams=True)
     work = volume([*dots.op.axis, *dots.op.reduce_axis]) // vectors
     _, tiles, within = _cut(store, (parts[row], parts[column]), tile, blocks, work, whole=True)
@@ -201,11 +203,8 @@ class _Blocks:
 
     @staticmethod
     def choose(total: Sum, tile: Tile, machine: Machine) -> _Blocks:
-        height, stored = tile.height, total.product.format
-        depth = volume(total.op.reduce_axis) * total.product.instruction.steps
-        panels = -(-volume([total.column]) // tile.width)
-        panel_bytes = depth * tile.width * stored.bytes // stored.block
-        fitting = max(machine.processor.l2_bytes // 2 // max(panel_bytes, 1), 1)
+        height, panels = tile.height, -(-volume([total.column]) // tile.width)
+        fitting = max(machine.processor.l2_bytes // 2 // max(total.column_bytes * tile.width, 1), 1)
         pick = machine.choices.pick
         counts = [count for count in (1, 2, 4, 8, 16, panels) if 0 < count <= panels]
         if not tile.repack:

@@ -124,7 +124,7 @@ static int32_t time_entry(TSContext* context, TSFrame* frame) {
   int64_t start = ts_now();
   int32_t status = 0;
   for (int64_t i = 0; !status && i < request->repeats; ++i) {
-    status = frame->function->entry(context, frame);
+    status = frame->function->entries[0](context, frame);
   }
   TS_TRY(ts_driver_stop_clock(queue, request->seconds) || status);
   /* The device's clock sees nothing of a function that launches nothing. */
@@ -138,7 +138,7 @@ static int32_t run_on_lane(TSContext* context, TSFrame* frame, TSBinding* bindin
   lane->depth = 0;
   TS_TRY(ts_prepare_lane(context, frame));
   TS_TRY(copy_in(lane, frame));
-  TS_TRY((request_of(frame)->seconds ? time_entry : frame->function->entry)(context, frame));
+  TS_TRY((request_of(frame)->seconds ? time_entry : frame->function->entries[0])(context, frame));
   return copy_out(context, frame);
 }
 
