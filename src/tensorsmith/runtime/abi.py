@@ -29,6 +29,11 @@ DTYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("float16", "bfloat16", "float32", "float64"),
 )
+# A library takes and gives these as uint8, one to a byte, which is how ml_dtypes stores them.
+NARROW_DTYPES = (
+    *("int2", "uint2", "int4", "uint4", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+)
 
 ERROR_TYPES: dict[str, type[errors.Error]] = {
     "IndexError": errors.BoundsError,
@@ -193,18 +198,20 @@ class Library(ctypes.Structure):
 def numpy_dtype(name: str) -> np.dtype[Any]:
     import numpy as np
 
-    if name != "bfloat16":
+    if name != "bfloat16" and name not in NARROW_DTYPES:
         return np.dtype(name)
     import ml_dtypes
 
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 
 @cache
 def data_type(dtype: np.dtype[Any]) -> DataType | None:
     code = TYPE_CODES.get(dtype.name.rstrip("0123456789"))
-    return None if code is None else DataType(code, dtype.itemsize * 8 % 256, 1)
+    if code is None or dtype.name in NARROW_DTYPES:
+        return None
+    return DataType(code, dtype.itemsize * 8 % 256, 1)
 
 
 def dtype_name(dtype: DataType) -> str:

@@ -113,6 +113,8 @@ class Arguments:
             item = literal(item, parameter, label)
         if is_output and not item.flags.writeable:
             raise ArgumentError(f"{label} is read-only")
+        if parameter.dtype in abi.NARROW_DTYPES and item.dtype.name == parameter.dtype:
+            item = item.view(np.uint8)
         if abi.data_type(item.dtype) is None:
             raise ArgumentTypeError(f"{label} has dtype {item.dtype}, expected {parameter.dtype}")
         if not item.dtype.isnative or any(stride % item.itemsize for stride in item.strides):

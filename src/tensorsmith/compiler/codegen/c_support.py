@@ -74,7 +74,7 @@ class Support:
             return self.type(_integer("uint", dtype.bits, dtype.lanes))
         if dtype.lanes == 1:
             names = {"float32": "float", "float64": "double", "bool": "bool"}
-            return names.get(dtype, f"{dtype.stored}_t")
+            return names.get(dtype, f"{dtype.stored.kind}{dtype.bits}_t")
         dtype = INT32.with_lanes(dtype.lanes) if dtype.kind == "bool" else dtype.stored
         name = _suffix(dtype)
         if name not in self._definitions:

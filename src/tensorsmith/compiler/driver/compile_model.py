@@ -62,6 +62,7 @@ def compile(  # noqa: A001
 def compile_graph(graph: Graph, options: Options, progress: Progress = silent) -> CompiledModule:
     """The stages after reading. `graph` must not change afterwards."""
     source = {"hash": _fingerprint(graph), "metadata": graph.metadata}
+    source["labels"] = {one.name: one.labels for one in (graph, *graph.siblings)}
     with job(graph.files_read):
         return make_module(Build(options, progress, graph=graph, source=source), repr(source))
 
