@@ -29,8 +29,8 @@ def tool(name):
 
 
 def stand_in(cpu):
-    """A target with the schedules of the x86 processor `cpu`, whose code runs on this machine."""
+    """A target with the schedules of the processor `cpu`, whose code runs on this machine."""
     target = ts.Target("cpu")
-    here = {"flags": target.processor.flags, "features": target.processor.features}
-    vars(target)["processor"] = replace(PROCESSORS[cpu], name=f"{cpu} stand-in", **here)
+    here = {key: getattr(target.processor, key) for key in ("architecture", "flags", "features")}
+    vars(target)["levels"] = (replace(PROCESSORS[cpu], name=f"{cpu} stand-in", **here),)
     return target

@@ -46,6 +46,9 @@ class CompileFlags:
     weights: Annotated[
         str | None, typer.Option(help="Store large weights as f32, f16, bf16, q8, q6 or q4.")
     ] = None
+    precision: Annotated[
+        str | None, typer.Option(help="Multiply in bf16 or f16, where the processor gains by it.")
+    ] = None
     state: Annotated[
         list[str] | None,
         typer.Option(metavar="INPUT=OUTPUT", help="An input, and the output that feeds it next."),
@@ -102,6 +105,7 @@ class CompileFlags:
             winograd=self.winograd,
             tuning=read_tuning(self.tuning, target),
             weights=self.weights and self.weights.lower(),
+            precision=(self.precision or "f32").lower(),
             state=dict(pair.partition("=")[::2] for pair in self.state or ()),
         )
 

@@ -136,6 +136,14 @@ _NUMPY_NAMES = {
     "fp16": "ASIMDHP",
     "fp16fml": "ASIMDFHM",
 }
+_ARM_MACROS = {
+    "neon": "NEON",
+    "fp16": "FEATURE_FP16_VECTOR_ARITHMETIC",
+    "fp16fml": "FEATURE_FP16_FML",
+    "i8mm": "FEATURE_MATMUL_INT8",
+    "bf16": "FEATURE_BF16_VECTOR_ARITHMETIC",
+    **{name: f"FEATURE_{name.upper()}" for name in ("atomics", "dotprod", "sha3", "sve", "sve2")},
+}
 _CPUINFO_NAMES = {
     "sse3": "pni",
     "bmi": "bmi1",
@@ -271,6 +279,12 @@ def _supported(triple: str) -> str:
         known = ", ".join(["cpu", *GPUS, *TRIPLES])
         raise UnsupportedError(f"cannot compile for {triple!r}", hint=f"the targets are {known}")
     return _normal(triple)
+
+
+def feature_macro(feature: str) -> str:
+    """What a C compiler defines when it may use `feature`."""
+    arm = _ARM_MACROS.get(feature)
+    return f"__ARM_{arm}" if arm else f"__{feature.upper().replace('.', '_')}__"
 
 
 def runs_here(features: Sequence[str]) -> bool:

@@ -51,6 +51,7 @@ def tune(
     plugins: Mapping[str, Any] | None = None,
     inputs: Arrays | None = None,
     weights: str | None = None,
+    precision: str = "f32",
     winograd: bool = True,
     threads: int | None = None,
     executor: Executor | None = None,
@@ -69,7 +70,7 @@ def tune(
         open_session(log, budget, device, executor, progress or silent) as session,
     ):
         reading = shapes, constants, example_inputs, dynamic_shapes, plugins
-        options = Options(device.target, *reading, winograd, weights=weights)
+        options = Options(device.target, *reading, winograd, weights=weights, precision=precision)
         graph = Build(options, model=model).run(READ).graph
         return ModelTuner(session, graph, complete_inputs(graph, inputs or {}), options).run()
 

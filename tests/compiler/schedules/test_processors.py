@@ -1,6 +1,5 @@
 """The same default schedules serve NEON and AVX-512: right results, and sums kept in registers."""
 
-import copy
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -85,9 +84,8 @@ def test_sixteen_lanes_give_the_right_results():
 
 def inner_loops(module, target, folder):
     """The function and the text of each innermost loop. Clang's comments mark loops and spills."""
-    target = copy.copy(target)
-    vars(target)["processor"] = replace(target.processor, flags=(*target.processor.flags, "-S"))
-    assembly = Toolchain(target, folder).kernel_object(module.get_source()).read_text()
+    processor = replace(target.processor, flags=(*target.processor.flags, "-S"))
+    assembly = Toolchain(target, folder).kernel_object(module.get_source(), processor).read_text()
     for function, text in re.findall(r"^(\w+):.*?\n(.*?)^\.Lfunc_end", assembly, re.M | re.S):
         loops, innermost = defaultdict(str), []
         for block in re.split(r"^(?=\.LBB|(?:#|//) %bb)", text, flags=re.M):
@@ -123,6 +121,7 @@ def test_no_sum_of_products_spills_a_vector(target, product, tmp_path):
     ("cpu", "weight", "instruction"),
     [
         ("armv8-a-dotprod", 127, r"sdot\sv\d+\.4s"),
+        ("armv8-a-i8mm", 127, r"smmla\sv\d+\.4s"),
         ("x86-64-v3-vnni", 127, r"\{vex\}\s+vpdpbusd.*ymm"),
         ("x86-64-v4-vnni", 127, r"vpdpbusd.*zmm"),
         *(
@@ -137,7 +136,28 @@ def test_integer_products_use_the_instruction_and_do_not_spill(cpu, weight, inst
     graph, one = ts.Graph(), np.ones((), np.float32)
     x = dequantize(graph.input("x", (60, 256), "uint8"), one)
     graph.output("y", x @ dequantize(graph.constant(np.full((256, 128), weight, np.int8)), one))
-    loops = [loop for _, loop in inner_loops(ts.compile(graph, target), target, tmp_path)]
+    assert_dominates(instruction, ts.compile(graph, target), target, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "precision", "rows", "instruction"),
+    [
+        ("x86-64-v4-bf16", "bf16", 60, r"vdpbf16ps.*zmm"),
+        ("armv8-a-i8mm", "bf16", 60, r"bfmmla\sv\d+\.4s"),
+        ("armv8-a-i8mm", "bf16", 2, r"bfdot\sv\d+\.4s"),
+        ("armv8-a-fp16", "f16", 60, r"fmlal\sv\d+\.4s"),
+    ],
+)
+def test_narrow_floats_use_the_instruction(cpu, precision, rows, instruction, tmp_path):
+    target, graph = ts.Target(f"{PROCESSORS[cpu].architecture}-linux-gnu", cpu=cpu), ts.Graph()
+    graph.output("y", graph.input("x", (rows, 256)) @ normal(256, 320))
+    assert_dominates(instruction, ts.compile(graph, target, precision=precision), target, tmp_path)
+
+
+def assert_dominates(instruction, module, target, folder):
+    loops = [loop for _, loop in inner_loops(module, target, folder)]
     hottest = max(loops, key=lambda loop: len(re.findall(instruction, loop)))
-    assert len(re.findall(instruction, hottest)) >= 12
+    count, lines = len(re.findall(instruction, hottest)), re.findall(r"^\t[a-z{]", hottest, re.M)
+    assert count >= 12
+    assert len(lines) <= 5 * count
     assert spills(hottest) == []

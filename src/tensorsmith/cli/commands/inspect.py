@@ -16,7 +16,12 @@ from tensorsmith.common.files import open_file
 from tensorsmith.common.target import runs_here, this_machine
 from tensorsmith.runtime import params
 from tensorsmith.runtime.checksums import Covered, verify
-from tensorsmith.runtime.description import Parameter, processor_levels, read_description, signatures
+from tensorsmith.runtime.description import (
+    Parameter,
+    processor_levels,
+    read_description,
+    signatures,
+)
 
 _VERDICTS: dict[Covered, str] = {
     "file": "matches",

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
+from tensorsmith.common.target import feature_macro
+
 # The instructions that a compiler may pick for plain C, by the names of runtime/c/machine.c.
 _X86 = """sse3 ssse3 sse4.1 sse4.2 sse4a popcnt movbe lzcnt bmi bmi2 tbm gfni avx avx2 fma fma4 xop
 f16c avxvnni avxifma avxneconvert avxvnniint8 avxvnniint16 avx512f avx512bw avx512cd avx512dq
 avx512vl avx512vnni avx512ifma avx512vbmi avx512vbmi2 avx512bitalg avx512vpopcntdq avx512bf16
 avx512fp16 apx_f"""
-_ARM_LINUX = {
-    "atomics": "ATOMICS",
-    "fp16": "FP16_VECTOR_ARITHMETIC",
-    "fp16fml": "FP16_FML",
-    "sha3": "SHA3",
-    "sve": "SVE",
-    "sve2": "SVE2",
-    "i8mm": "MATMUL_INT8",
-    "bf16": "BF16_VECTOR_ARITHMETIC",
-}
+_ARM_LINUX = "atomics fp16 fp16fml sha3 sve sve2 i8mm bf16"
 _CONDITIONS = {
-    **{name: f"defined(__{name.upper().replace('.', '_')}__)" for name in _X86.split()},
-    "dotprod": "defined(__ARM_FEATURE_DOTPROD)",
-    **{n: f"defined(__linux__) && defined(__ARM_FEATURE_{m})" for n, m in _ARM_LINUX.items()},
+    **{name: f"defined({feature_macro(name)})" for name in (*_X86.split(), "dotprod")},
+    **{
+        name: f"defined(__linux__) && defined({feature_macro(name)})" for name in _ARM_LINUX.split()
+    },
     "v": "defined(__linux__) && defined(__riscv_v)",
 }
 

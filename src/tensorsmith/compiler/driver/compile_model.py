@@ -30,6 +30,7 @@ def compile(  # noqa: A001
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
     weights: str | None = None,
+    precision: str = "f32",
     state: Mapping[str, Any] | None = None,
     winograd: bool = True,
     tuning: StrPath | None = None,
@@ -44,17 +45,20 @@ def compile(  # noqa: A001
     folder or name on the hub. A dict of models gives a function for each key, and the options
     that name inputs are then dicts by those keys.
     `weights` is how large weights are stored: "f32", "f16", "bf16", "q8", "q6" or "q4".
+    `precision` is what products with them multiply in, where the processor gains by it: "f32",
+    "bf16" or "f16". Sums stay float32.
     `state` pairs inputs with the outputs that feed them in a session's next call.
     `shapes` fixes or names the sizes of inputs, and `constants` turns inputs into constants
     with the given contents. Winograd's algorithm makes 3x3 convolutions faster
-    and their weights up to four times as large; `winograd=False` turns it off.
+    and a library up to a quarter larger; `winograd=False` turns it off.
     GPUs never use it. `tuning` is a log that `tensorsmith tune` wrote, for a CPU.
     `plugins` supplies operators that are missing: a manager, or names and functions on tensors.
     `progress(stage, done, total)` is called as the work advances.
     """
     target = as_target(target)
     reading = shapes, constants, example_inputs, dynamic_shapes, plugins
-    options = Options(target, *reading, winograd, read_tuning(tuning, target), weights, state)
+    choices = read_tuning(tuning, target)
+    options = Options(target, *reading, winograd, choices, weights, state, precision)
     graph = Build(options, progress or silent, model).run(READ).graph
     return compile_graph(graph, options, progress or silent)
 

@@ -41,7 +41,9 @@ class ModelKernel(Kernel):
 
 class KernelTable:
     def __init__(self, target: Target, decisions: Decisions, level: int = 0) -> None:
-        self._target = Target(target.triple, cpu=target.processor.name) if target.upgrades else target
+        self._target = (
+            Target(target.triple, cpu=target.processor.name) if target.upgrades else target
+        )
         self._level = level
         self._decisions = decisions
         self._names = Names()

@@ -10,6 +10,7 @@ from tensorsmith.common.errors import ArgumentError
 from tensorsmith.common.target import Target
 from tensorsmith.compiler.choices import Tuning
 from tensorsmith.compiler.graph.graph import Graph
+from tensorsmith.compiler.products.instructions import PRECISIONS
 from tensorsmith.compiler.products.weight_formats import FORMATS
 from tensorsmith.frontends import import_model
 
@@ -35,11 +36,15 @@ class Options:
     tuning: Tuning = field(default_factory=dict)
     weights: str | None = None
     state: Mapping[str, Any] | None = None
+    precision: str = "f32"
 
     def __post_init__(self) -> None:
         if self.weights is not None and self.weights not in [*FORMATS]:
             hint = f"use {', '.join(FORMATS)}"
             raise ArgumentError(f"weights cannot be stored as {self.weights!r}", hint=hint)
+        if self.precision not in [*PRECISIONS]:
+            hint = f"use {', '.join(PRECISIONS)}"
+            raise ArgumentError(f"products cannot multiply in {self.precision!r}", hint=hint)
 
     def read(self, model: Any) -> Graph:
         given = self.shapes, self.constants, self.example_inputs, self.dynamic_shapes, self.plugins
@@ -48,4 +53,4 @@ class Options:
     @property
     def key(self) -> str:
         """Those that still matter once the model is read."""
-        return repr((self.target, self.winograd, self.tuning, self.weights))
+        return repr((self.target, self.winograd, self.tuning, self.weights, self.precision))

@@ -44,7 +44,7 @@ from tensorsmith.compiler.ir.program import Program
 from tensorsmith.compiler.ir.verify import verify
 from tensorsmith.compiler.lang.lowering.gpu.launches import split_launches
 from tensorsmith.compiler.lang.lowering.lower import specialise
-from tensorsmith.compiler.products.instructions import dots_of
+from tensorsmith.compiler.products.instructions import dots_of, narrow_rows_of
 from tensorsmith.compiler.schedules.cpu.machine import Machine
 from tensorsmith.compiler.schedules.gpu.grid import PANEL_BYTES
 
@@ -92,8 +92,12 @@ class Build:
         if target.gpu:
             return Blocking(PANEL_BYTES, PANEL_BYTES, winograd=False, weights=options.weights)
         dots = dots_of(target.processor, shared=bool(self.level or target.upgrades))
-        sizes, decisions = (CACHE_LINE, Machine(target.processor).tile_bytes), Decisions(options.tuning)
-        return Blocking(*sizes, options.winograd, decisions, dots, options.weights)
+        narrow = narrow_rows_of(target.processor, options.precision)
+        sizes, decisions = (
+            (CACHE_LINE, Machine(target.processor).tile_bytes),
+            Decisions(options.tuning),
+        )
+        return Blocking(*sizes, options.winograd, decisions, dots, options.weights, narrow)
 
     @cached_property
     def toolchain(self) -> Toolchain:

@@ -14,7 +14,7 @@ from tensorsmith.compiler.ir.build import as_index, cast, const, select
 from tensorsmith.compiler.ir.dtype import INT32, DType
 from tensorsmith.compiler.ir.expr import Dim, Expr
 from tensorsmith.compiler.ir.simplify import simplify
-from tensorsmith.compiler.ir.sizes import normal, product, ravel, same_size, unravel
+from tensorsmith.compiler.ir.sizes import normal, product, ravel, round_up, same_size, unravel
 from tensorsmith.compiler.lang.define import compute, reduce_axis
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.lang.reducers import sum_over
@@ -32,15 +32,17 @@ def packed_matmul(
 ) -> Tensor:
     """`a @ b`, given the panels of the matrix `b`, or of several of which each row has a choice."""
     lead, k = a.shape[:-1], reduce_axis(packing.turns)
-    deep, _ = _in_whole_turns(a, a.ndim - 1, 1, packing)
+    deep, depth = _in_whole_turns(a, a.ndim - 1, 1, packing)
+    left = packing.rows_of(lambda row, step: deep(*unravel(row, lead), step), product(lead), depth)
 
     def element(row: Expr, f: Expr) -> Expr:
         weight = packing.column(panels, 0, () if choices is None else [choices[row]], f)
-        return sum_over(packing.term(partial(deep, *unravel(row, lead)), weight, k), k)
+        return sum_over(packing.term(partial(left, row), weight, k), k)
 
     flat = compute((product(lead), packing.columns), element, "product")
     if choices is None:
-        packing.planned(flat, a.ndim - 1, often_one_row=not isinstance(flat.shape[0], int))
+        may_be_one = not isinstance(flat.shape[0], int) and packing.instruction.rows == 1
+        packing.planned(flat, a.ndim - 1, often_one_row=may_be_one)
     else:
         Product(None, 1, packing.instruction, packing.format).of(flat)
     shape, dtype = (*lead, packing.columns), packing.result_dtype(a)
@@ -70,7 +72,7 @@ def packed_conv(
     dilations: Steps,
 ) -> Tensor:
     """A convolution, given the panels of its weights in the order taps, channels, filters."""
-    groups, count, *kernel, _, lanes = panels[0].shape
+    groups, _, *kernel, _, lanes = panels[0].shape
     window = Window.over(x.shape[2:], tuple(kernel), strides, pads, dilations)
     output, taps, is_dot = window.output(), window.taps(), packing.instruction.widens
     turn = reduce_axis(packing.turns, "k" if is_dot else "c")
@@ -78,14 +80,18 @@ def packed_conv(
     deep, depth = _in_whole_turns(x, 1, groups, packing)
     padded = window.padded(deep, output, 0 if zero_point is None else zero_point())
 
-    def element(group: Expr, pixel: Expr, f: Expr) -> Expr:
+    def under(pixel: Expr, group: Expr, *steps: Expr) -> Expr:
         n, *position = unravel(pixel, pixels)
-        place, weight = window.source(position, taps), packing.column(panels, group, taps, f)
-        term = packing.term(lambda c: padded(n, group * depth + c, *place), weight, turn)
+        return padded(n, group * depth + steps[-1], *window.source(position, steps[:-1]))
+
+    def element(group: Expr, pixel: Expr, f: Expr) -> Expr:
+        weight = packing.column(panels, group, taps, f)
+        term = packing.term(partial(left, pixel, group, *taps), weight, turn)
         return sum_over(term, [*taps, turn])
 
+    left = packing.rows_of(under, product(pixels), groups, *kernel, depth)
     # A dot product fills whole vectors, to which a schedule can round up only one group's columns.
-    columns = count * lanes // packing.instruction.run if is_dot and groups != 1 else each
+    columns = round_up(each, lanes // packing.instruction.run) if is_dot and groups != 1 else each
     flat = packing.planned(compute((groups, product(pixels), columns), element, "product"), 1)
 
     def unflatten(n: Expr, f: Expr, *position: Expr) -> Expr:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tensorsmith.compiler.ir.build import const, select
+from tensorsmith.compiler.ir.build import const, minimum, select
 from tensorsmith.compiler.ir.dtype import DType
 from tensorsmith.compiler.ir.expr import Axis, Dim, Expr
 from tensorsmith.compiler.ir.simplify import simplify
-from tensorsmith.compiler.ir.sizes import ceil_divide, normal, same_size
+from tensorsmith.compiler.ir.sizes import ceil_divide, normal, round_up, same_size
 from tensorsmith.compiler.lang.define import compute
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.ops.operator import operator
@@ -19,13 +19,15 @@ from tensorsmith.compiler.products.plans import Product
 from tensorsmith.compiler.products.weight_formats import Format
 
 _Steps = Callable[[Expr], Expr]
+_SPARE_ROWS = 16
 
 
 @operator
-def pack_panels(weight: Tensor, width: int, groups: int = 1, run: int = 1) -> Tensor:
+def pack_panels(weight: Tensor, width: int, groups: int = 1, run: int = 1, tile: int = 1) -> Tensor:
     """`weight[..., step, column]` as `[group, panel, ..., step, lane]`, filled up with zeros.
 
-    Each lane holds `run` consecutive steps of its column.
+    Each lane holds `run` consecutive steps of its column. If the columns end inside a panel, there
+    are panels for a whole last `tile` of them.
     """
     *lead, depth, columns = weight.shape
     each = normal(columns // groups)
@@ -36,7 +38,8 @@ def pack_panels(weight: Tensor, width: int, groups: int = 1, run: int = 1) -> Te
         value = weight(*taps, step * run + at, group * each + column)
         return select(simplify(column < each), value, const(0, weight.dtype))
 
-    shape = (groups, ceil_divide(each, width), *lead, depth // run)
+    filled = each if same_size(each % width, 0) else round_up(each, tile)
+    shape = (groups, ceil_divide(filled, width), *lead, depth // run)
     runs = compute((*shape, width, run), element, "runs")
     return compute((*shape, width * run), lambda *i: runs(*i[:-1], i[-1] // run, i[-1] % run))
 
@@ -81,10 +84,20 @@ class Packing:
         steps = [turn * count + at for at in range(count)] if self.instruction.widens else [turn]
         return self.instruction.term([*map(activations, steps)], [*map(weights, steps)])
 
+    def rows_of(self, read: Callable[..., Expr], rows: Dim, *steps: Dim) -> Callable[..., Expr]:
+        """`read(row, *steps)`. For an instruction that takes rows in pairs, that is a matrix, whose
+        last row repeats to fill any tile."""
+        if self.instruction.rows == 1:
+            return read
+        shape = (rows + _SPARE_ROWS, *steps)
+        return compute(shape, lambda row, *rest: read(minimum(row, rows - 1), *rest), "rows")
+
     def planned(self, sums: Tensor, depth: int, *, often_one_row: bool = False) -> Tensor:
         """`sums`, whose last axes are rows and columns. A single column is no work for a tile."""
         row, column = sums.ndim - 2, sums.ndim - 1
         if same_size(sums.shape[column], 1):
             return sums
         only = None if same_size(sums.shape[row], 1) else row
-        return Product(only, column, self.instruction, self.format, depth, often_one_row).of(sums)
+        return Product(only, column, self.instruction, self.format, depth, often_one_row, True).of(
+            sums
+        )

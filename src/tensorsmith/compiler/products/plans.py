@@ -27,6 +27,7 @@ class Product(Plan):
     format: Format
     depth: int = -1
     often_one_row: bool = False  # as when a decoder takes one token, whatever else it could take
+    is_filled: bool = False  # whether the right factor can be read up to the end of a last tile
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,9 +61,10 @@ def _convolution(
     geometry = {name: arguments[name] for name in ("strides", "pads", "dilations")}
     if is_depthwise(node):
         return depthwise_conv(x, weight, **geometry)
-    packed = blocking.pack(weight, arguments["groups"])
+    dot = None if tile else blocking.narrow_for(weight, _count(node, 1), arguments["groups"])
+    packed = blocking.pack(weight, arguments["groups"], dot)
     if not tile:
-        return packed_conv(x, None, *packed, **geometry)
+        return packed_conv(ops.cast(x, dot.left) if dot else x, None, *packed, **geometry)
     transformed = transform_filters(*packed, tile) if is_stored else None
     return winograd_conv(x, *packed, geometry["pads"], tile, transformed)
 
@@ -85,7 +85,8 @@ def _chosen_tile(node: Node, blocking: Blocking) -> int:
     # The transforms must keep the weights finite.
     if data is None or not np.abs(data).max(initial=0) < 2.0**50:
         return 0
-    fastest = min((0, *TILE_SIZES), key=partial(_cost, node))
+    speed = max((row.speed for row in blocking.narrow), default=1)
+    fastest = min((0, *TILE_SIZES), key=lambda tile: _cost(node, tile) / (1 if tile else speed))
     choices = blocking.decisions.about(algorithm_key(node))
     return choices.pick("winograd tile", fastest, (0, *TILE_SIZES))
 
@@ -115,4 +116,6 @@ def _worth_storing(graph: Graph, tiles: Mapping[Node, int]) -> set[Node]:
         for node, tile in tiles.items()
         if _count(node, tile) > _STREAMED_TILES
     }
-    return {node for node in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[node]) >= 0}
+    return {
+        node for node in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[node]) >= 0
+    }

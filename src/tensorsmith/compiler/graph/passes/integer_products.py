@@ -14,7 +14,7 @@ from tensorsmith.compiler.graph.passes.packing import Blocking
 from tensorsmith.compiler.graph.patterns import is_depthwise
 from tensorsmith.compiler.graph.rewrite import rewrite
 from tensorsmith.compiler.ir.dtype import INT32, DType
-from tensorsmith.compiler.ir.sizes import product, same_shape, same_size
+from tensorsmith.compiler.ir.sizes import estimate, product, same_shape, same_size
 from tensorsmith.compiler.ops.convolution import add_bias
 from tensorsmith.compiler.ops.quantization import centre, dequantize, recode
 from tensorsmith.compiler.products.direct import integer_depthwise, packed_conv, packed_matmul
@@ -60,7 +60,10 @@ def _best_dot(node: Node, blocking: Blocking) -> Instruction | None:
     if not (is_bytes and is_uniform and (is_conv or weight.ndim == 2)):
         return None
     weights = columns_last(node, weight.data)
-    dots = cheapest_first(blocking.dots, weights.shape[-2]) if weights.size else []
+    rows = estimate(product(node.outputs[0].shape)) // max(weights.shape[-1], 1)
+    # Of two that cost the same, one takes the levels as they are.
+    dots = sorted(blocking.dots, key=lambda dot: dot.left is not levels.dtype)
+    dots = cheapest_first(dots, weights.shape[-2], max(rows, 1)) if weights.size else []
     return next((dot for dot in dots if dot.is_exact_for(weights)), None)
 
 

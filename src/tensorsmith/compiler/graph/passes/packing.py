@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeAlias
@@ -21,19 +22,28 @@ from tensorsmith.compiler.graph.passes.held_weights import (
     is_large,
     is_vocabulary,
 )
-from tensorsmith.compiler.ir.dtype import INT32
-from tensorsmith.compiler.ir.sizes import estimate, same_shape
+from tensorsmith.compiler.ir.dtype import FLOAT32
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ir.sizes import estimate, product, same_shape
 from tensorsmith.compiler.ops.precision import working_dtype
 from tensorsmith.compiler.products.blockwise import blockwise_matmul, dot_for, round_blocks
 from tensorsmith.compiler.products.direct import (
     packed_lookup,
     packed_matmul,
 )
-from tensorsmith.compiler.products.instructions import Instruction, multiply_add
+from tensorsmith.compiler.products.instructions import (
+    PRECISIONS,
+    Instruction,
+    cheapest_first,
+    multiply_add,
+)
 from tensorsmith.compiler.products.panels import Packing, pack_panels
 from tensorsmith.compiler.products.weight_formats import plain
 
 _Packed: TypeAlias = tuple[list[Value], Packing]
+# Of converting one activation, in multiply-adds.
+_NARROWING_COST = 24
+_WIDEST_TILE = 256  # in bytes, of any processor
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,18 @@ class Blocking:
     decisions: Decisions = field(default_factory=Decisions)
     dots: tuple[Instruction, ...] = ()  # the ways to multiply small integers
     weights: str | None = None  # the format for large float weights, if not their own
+    narrow: tuple[Instruction, ...] = ()  # the ways to multiply floats in the precision asked for
+
+    def narrow_for(self, weight: Value, rows: Dim, groups: int = 1) -> Instruction | None:
+        """The instruction for `weight[..., step, column]`, if it repays narrowing the rows."""
+        *taps, depth, columns = map(estimate, weight.shape)
+        if not self.narrow or weight.dtype is not FLOAT32 or not is_large(weight):
+            return None
+        dot = cheapest_first(self.narrow, depth, estimate(rows))[0]
+        saved = (depth - dot.cost(depth)) * math.prod(taps) * columns // groups
+        held = Held.behind(weight)
+        is_narrower = self.weights not in (None, *PRECISIONS) or (held and len(held.planes) > 1)
+        return dot if saved >= _NARROWING_COST * depth and not is_narrower else None
 
     def pack(self, weight: Value, groups: int = 1, dot: Instruction | None = None) -> _Packed:
         """The panels of `weight[..., step, column]`, for `dot` or else for floats."""
@@ -65,11 +87,14 @@ class Blocking:
             dot or multiply_add(working_dtype(weight.dtype)),
             stored.planes,
         )
-        width = width or self.panel_bytes // instruction.total.size
+        size = instruction.total.size
+        width, tile = (width, 1) if width else (self.panel_bytes // size, _WIDEST_TILE // size)
         if isinstance(columns, int) and not dot:
-            width = min(width, 1 << max(columns // groups - 1, 0).bit_length())
-        panels = [pack_panels(first, width, groups, instruction.run)]
-        panels += [pack_panels(plane, width, groups) for plane in others]
+            width, tile = (
+                min(n, 1 << max(columns // groups - 1, 0).bit_length()) for n in (width, tile)
+            )
+        panels = [pack_panels(first, width, groups, instruction.run, tile)]
+        panels += [pack_panels(plane, width, groups, 1, tile) for plane in others]
         constant = partial(weight.graph.shared_constant, name=weight.name)
         values = [x if isinstance(x, Value) else constant(x) for x in panels]
         return values, Packing(stored.format, instruction, depth, columns)
@@ -96,6 +121,9 @@ class Matrices:
         if (held := Held.behind(b)) is None:
             return None
         packed, factors = next((known for tied, known in self._tied if tied == held), None), None
+        rows = product(a.shape[:-1])
+        if not (packed or choices) and (dot := self._blocking.narrow_for(b, rows)):
+            return packed_matmul(ops.cast(a, dot.left), *self._blocking.pack(b, 1, dot))
         if packed is None:
             stored = in_planes(b, self._blocking.weights, balance=True) or _as_it_is(b)
             packed, factors = self._panels(b, stored), stored.factors

@@ -183,5 +183,7 @@ def _contiguous_runs(stmt: Stmt) -> tuple[list[Prefetch], int] | None:
         return None
     starts = [index]
     for var, extent in loops:
-        starts = [substitute(start, {var: as_index(at)}) for start in starts for at in range(extent)]
+        starts = [
+            substitute(start, {var: as_index(at)}) for start in starts for at in range(extent)
+        ]
     return [Prefetch(stmt.buffer, (start,)) for start in starts], elements

@@ -18,7 +18,11 @@ from tensorsmith.compiler.products.instructions import Instruction
 from tensorsmith.compiler.products.plans import Product
 from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow
 from tensorsmith.compiler.schedules.cpu.machine import Machine, volume
-from tensorsmith.compiler.schedules.cpu.shared_steps import distribute, unroll_reduction
+from tensorsmith.compiler.schedules.cpu.shared_steps import (
+    distribute,
+    in_registers,
+    unroll_reduction,
+)
 
 _ROW_VECTORS = 8
 _UNROLLED_VECTORS = 2
@@ -58,7 +62,7 @@ class Tile:
     @staticmethod
     def choose(flow: Dataflow, total: Sum, machine: Machine, rows: Dim | None) -> Tile:
         """`rows` is how many are computed at one place, if not all."""
-        instruction, run = total.product.instruction, total.product.instruction.run
+        instruction = total.product.instruction
         lanes, columns = machine.lanes(instruction.total), total.column.extent
         width = machine.tile_vectors * lanes
         # Its weights must stay in the cache, beside those that are on their way.
@@ -78,9 +82,11 @@ class Tile:
             height = min(height, (machine.processor.registers - operands) // machine.tile_vectors)
             height = machine.choices.pick("integer tile rows", height, range(2, height))
             multiple = width if is_ragged else 1
+            height = 6 if instruction.rows > 1 else height
         else:
             multiple, stored = _padding(total, width, lanes), total.rights[0].buffer.shape[-1]
-            is_padded = in_order and isinstance(stored, int) and stored // run % multiple == 0
+            is_padded = in_order and isinstance(stored, int) and stored % multiple == 0
+            is_padded |= total.product.is_filled
             multiple = multiple if total.row is not None and (repack or is_padded) else 1
         if total.row is None and multiple == 1:
             # One row runs at the speed of memory, which is higher for several streams than for one.
@@ -125,7 +131,25 @@ def accumulate_in_registers(stage: Stage, product: Product, machine: Machine) ->
         count = max(_UNROLLED_VECTORS // instruction.vectors, 1)
         count = machine.choices.pick("unrolled steps", count, (1, 2, 4))
         stage.unroll(stage.split(turns, max(count, product.format.period // instruction.steps))[1])
-    multiply_tile(stage, rows, total.column, instruction, machine)
+    if instruction.rows == 1:
+        multiply_tile(stage, rows, total.column, instruction, machine)
+    else:
+        _multiply_pairs(stage, total, machine)
+
+
+def _multiply_pairs(stage: Stage, total: Sum, machine: Machine) -> None:
+    """A vector holds a few columns of two rows. Each turn gathers its steps of all the rows."""
+    assert total.row is not None
+    instruction, left = total.product.instruction, stage.schedule[total.lefts[0].buffer]
+    left.compute_at(stage, stage.leaves[-3])
+    in_registers(left)
+    lanes = machine.lanes(instruction.total)
+    stage.reorder_storage(*total.batch, total.column, total.row)
+    stage.split_storage(total.column, lanes // 2)
+    pairs, vectors, row, _ = stage.tile(total.row, total.column, 2, lanes // 2)
+    stage.unroll(pairs)
+    stage.unroll(vectors)
+    stage.tensorize(row, *intrinsic(instruction, lanes))
 
 
 def multiply_tile(

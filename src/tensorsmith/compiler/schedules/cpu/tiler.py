@@ -53,7 +53,7 @@ def schedule_product(
         return []
     sums, store, parts = epilogue(flow, stage)
     total, runs = Sum(product, flow.op(sums)), product.instruction.steps > 1
-    tile = Tile.choose(flow, total, machine, rows)
+    tile, pairs = Tile.choose(flow, total, machine, rows), product.instruction.rows > 1
     chain = [] if runs else _feeding_rows(flow, sums, total)
     if chain or store.site:
         band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
@@ -62,16 +62,19 @@ def schedule_product(
         beside = not tile.repack and _side_by_side(flow, total, machine)
         blocks = replace(_Blocks.choose(total, tile, machine), side_by_side=beside)
 
-    if runs:
+    if runs and not pairs:
         store_runs_together(flow, sums, product)
     packed = pack_right(flow, sums, total, tile) if tile.repack else None
     if tile.multiple > 1:
         sums.compute_root()
         sums = flow.schedule[flow.schedule.pad(sums.op.output(0), total.column, tile.multiple)]
+    if pairs:
+        sums.compute_root()
+        sums = flow.schedule[flow.schedule.pad(sums.op.output(0), sums.op.axis[-2], tile.height)]
     tiled = [] if total.row is None else parts[total.row], parts[total.column]
     work = volume([*sums.op.axis, *sums.op.reduce_axis]) // machine.lanes(product.instruction.total)
     prepares = bool(packed or chain or blocks.streams)
-    task, tiles, within = _cut(store, tiled, tile, blocks, work, whole=prepares)
+    task, tiles, within = _cut(store, tiled, tile, blocks, work, whole=prepares, peel=not pairs)
 
     write_out_tile(flow, store, within, machine)
     sums.compute_at(store, tiles)
@@ -136,7 +139,13 @@ def _suits_a_tile(flow: Dataflow, total: Sum) -> bool:
 
 
 def _cut(
-    store: Stage, tiled: Sequence[list[Axis]], tile: Tile, blocks: _Blocks, work: int, whole: bool
+    store: Stage,
+    tiled: Sequence[list[Axis]],
+    tile: Tile,
+    blocks: _Blocks,
+    work: int,
+    whole: bool,
+    peel: bool = True,
 ) -> tuple[list[Axis], Axis, list[Axis]]:
     """Cut the rows and columns in `tiled` into blocks and register tiles. Gives the loops over
     tasks, if there is one, over tiles, and within one. Threads do not share a `whole` block."""
@@ -146,7 +155,7 @@ def _cut(
         store, [] if rows is None else [rows], blocks.row_tiles, tile.height
     )
     bands, rows_left = _blocked(store, rows_left, blocks.band, tile.height)
-    row_tiles, tile_rows = split_if_any(store, next(iter(rows_left), None), tile.height)
+    row_tiles, tile_rows = split_if_any(store, next(iter(rows_left), None), tile.height, peel=peel)
     panels, tile_columns = split_if_any(store, columns, tile.width, peel=tile.multiple == 1)
     column_blocks, panels = _blocked(store, panels, blocks.panels)
     outer = [*batch, *column_blocks, *row_blocks, *bands]
