@@ -9,7 +9,9 @@ import subprocess
 import sys
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from importlib import import_module
 from unittest.mock import Mock
+from zipfile import ZipFile
 
 import pytest
 from bindings.programs import INCLUDE, ROOT, STRICT, cargo, run
@@ -21,6 +23,7 @@ import tensorsmith as ts
 from tensorsmith import te, text
 from tensorsmith.cli import text_flags
 from tensorsmith.cli.main import app
+from tensorsmith.cli.wheels import write_wheel
 
 
 @pytest.fixture
@@ -172,3 +175,13 @@ def test_the_examples_generate_python_s_tokens(library, model, tmp_path):
     cargo(tmp_path, "build", "--example", "generate")
     for example in program, tmp_path / "debug/examples/generate":
         assert list(map(int, run(example, library, "70", "1", "2", "3").split())) == reply.tokens
+
+
+def test_a_wheel_gives_the_language_model(library, model, tmp_path, monkeypatch):
+    with ZipFile(write_wheel(library, None, "tiny_talker", "1", tmp_path)) as wheel:
+        wheel.extractall(tmp_path)
+        assert b"Requires-Dist: tokenizers" in wheel.read("tiny_talker-1.dist-info/METADATA")
+    monkeypatch.syspath_prepend(tmp_path)
+    both = model, import_module("tiny_talker").load()
+    ours, packaged = ("".join(one.generate("a b", max_tokens=4, temperature=0)) for one in both)
+    assert packaged == ours != ""

@@ -25,7 +25,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS = (
-    "compile run generate chat serve transcribe inspect check bench profile tune config demo"
+    "compile run generate chat serve transcribe inspect check bench profile tune package "
+    "config demo"
 )
 for _name in _COMMANDS.split():
     app.command(_name)(import_module(f"tensorsmith.cli.commands.{_name}").command)

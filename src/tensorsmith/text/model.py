@@ -30,7 +30,11 @@ def load(path: StrPath, *, threads: int | None = None, context: int | None = Non
 
 def text_metadata(module: Module) -> str | None:
     """The JSON that only a language model's library has."""
-    source = module._image.description.get("source") or {}
+    return described_text(module._image.description)
+
+
+def described_text(description: Mapping[str, Any]) -> str | None:
+    source = description.get("source") or {}
     found: str | None = source.get("metadata", {}).get("text")
     return found if found and found.startswith("{") and '"page_tokens"' in found else None
 
