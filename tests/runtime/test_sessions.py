@@ -103,6 +103,27 @@ def test_state_grows_where_it_lies():
     assert len({x.ctypes.data for x in places}) <= 4
 
 
+def test_a_cache_of_several_heads_grows_where_it_lies():
+    graph, rows = ts.Graph(), normal(2, 3, 40, 5)
+    before, x = graph.input("seen", [2, 3, "past", 5]), graph.input("x", [2, 3, "n", 5])
+    graph.output("now", now := ops.concatenate([before, x + 0], 2))
+    graph.output("y", ops.sum(now, 2) + ops.sum(before, 2))
+    module, places = ts.compile(graph, state={"seen": "now"}), []
+    session = module.session()
+    for stop in range(2, 41, 2):
+        y = session.run({"x": rows[:, :, stop - 2 : stop]})["y"]
+        assert_close(y, rows[:, :, :stop].sum(2) + rows[:, :, : stop - 2].sum(2))
+        assert_array_equal(session.state["seen"], rows[:, :, :stop])
+        places.append(session.state["seen"].ctypes.data)
+    assert len(set(places[7:14])) == len(set(places[15:])) == 1
+    # Other callers see ordinary tensors, whoever allocates them.
+    given, outputs = (rows[:, :, :30].copy(), rows[:, :, 30:]), (np.empty_like(rows), y)
+    module(*given, *outputs)
+    assert_array_equal(outputs[0], rows)
+    assert_array_equal(module(*given)[0], rows)
+    assert_array_equal(module(session.state["seen"][:, :, :30], given[1])[0], rows)
+
+
 def test_state_that_is_read_after_its_change_is_copied():
     module = table(lambda before, after: after - before)
     state, y = np.ones((5, 3), "float32"), np.empty((5, 3), "float32")

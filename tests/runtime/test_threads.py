@@ -130,3 +130,14 @@ def test_workers_leave_a_mode_when_the_caller_does(tmp_path):
         libm.fesetround(0)
     assert (upwards[:, 0] > 1).all()
     assert all((module(rows) == [1, TINY * TINY]).all() for _ in range(10))
+
+
+@several_processors
+def test_an_open_size_is_shared_among_threads_once_it_is_large(tmp_path):
+    graph = ts.Graph()
+    graph.output("y", ts.ops.erf(graph.input("x", ("n", 24))))
+    ts.compile(graph).export_library(tmp_path / "erf.so")
+    module, before = ts.load_module(tmp_path / "erf.so", threads=2), {*os.listdir("/proc/self/task")}
+    for rows, workers in ((3, 0), (10_000, 1)):
+        module(np.ones((rows, 24), "float32"))
+        assert len({*os.listdir("/proc/self/task")} - before) == workers

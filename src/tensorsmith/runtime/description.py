@@ -6,7 +6,7 @@ import json
 import mmap
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -49,7 +49,7 @@ class Signature:
     parameters: tuple[Parameter, ...]
     is_output: tuple[bool, ...]
     state: Mapping[str, str] = field(default_factory=dict)
-    in_place: Sequence[str] = ()
+    in_place: Mapping[str, int] = field(default_factory=dict)  # each with its outermost axis
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:
@@ -71,7 +71,7 @@ def signatures(description: dict[str, Any]) -> dict[str, Signature]:
         items = [(item, False) for item in function["inputs"]] + outputs
         items.sort(key=lambda pair: pair[0]["position"])
         parameters = tuple(_parameter(item) for item, _ in items)
-        name, state = function["name"], (function.get("state", {}), function.get("in_place", ()))
+        name, state = function["name"], (function.get("state", {}), function.get("in_place", {}))
         result[name] = Signature(name, parameters, tuple(out for _, out in items), *state)
     return result
 

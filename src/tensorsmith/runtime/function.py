@@ -73,7 +73,7 @@ class Function:
         self.inputs: tuple[Parameter, ...] = signature.inputs
         self.outputs: tuple[Parameter, ...] = signature.outputs
         self.state: Mapping[str, str] = signature.state
-        self._in_place: Sequence[str] = signature.in_place
+        self._in_place: Mapping[str, int] = signature.in_place
 
     def __repr__(self) -> str:
         return f"<tensorsmith.Function {self._signature}>"

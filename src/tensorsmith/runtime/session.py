@@ -43,6 +43,9 @@ class Session:
         for parameter in self._carried:
             if parameter.name not in self.state and not parameter.optional:
                 self.state[parameter.name] = self._zeros(parameter, inputs)
+        for name, axis in function._in_place.items():
+            if axis and self.state[name] is not self._owned.get(name):
+                self._move_in(name, axis)
         arguments = [
             self.state.get(p.name) if p.name in pairs else x
             for p, x in zip(function.inputs, given, strict=True)
@@ -51,8 +54,16 @@ class Session:
         values = function._call(arguments, rooms) if rooms else function._results(arguments)
         results = {p.name: x for p, x in zip(function.outputs, values, strict=True)}
         self.state = {name: results.pop(result) for name, result in pairs.items()}
-        self._owned = {name: self.state[name] for name in function._in_place}
+        changed = ((name, self.state[name]) for name in function._in_place)
+        self._owned = {name: array for name, array in changed if array.base is not None}
         return results
+
+    def _move_in(self, name: str, axis: int) -> None:
+        """Give state that grows along `axis` room for that, in the library's order."""
+        given = np.asarray(self.state[name])
+        array = _lying_in(np.empty(2 * given.size, given.dtype), given.shape, axis)
+        array[...] = given
+        self.state[name] = self._owned[name] = array
 
     def _room(self, parameter: Parameter, shape: tuple[int, ...]) -> NDArray[Any]:
         """The memory that the state is in, unless that is too small or is the caller's."""
@@ -62,10 +73,13 @@ class Session:
             if before is not None and before is self._owned.get(parameter.name)
             else None
         )
-        if room is None or room.size < size:
+        axis, dtype = self._function._in_place[parameter.name], abi.numpy_dtype(parameter.dtype)
+        if room is None or room.size < size or (axis and not np.size(before)):
+            if axis:
+                return np.empty(shape, dtype)  # The library writes any other memory row by row.
             grows = before is not None and np.shape(before) != shape
-            room = np.empty(2 * size if grows else size, abi.numpy_dtype(parameter.dtype))
-        return room[:size].reshape(shape)
+            room = np.empty(2 * size if grows else size, dtype)
+        return _lying_in(room, shape, axis)
 
     def _zeros(self, parameter: Parameter, inputs: Mapping[str, Any]) -> NDArray[Any]:
         """An open size is that of another input, or else 0 if a step changes it."""
@@ -87,3 +101,10 @@ class Session:
                 )
             shape.append(size if isinstance(size, int) else known.get(size, 0))
         return np.zeros(shape, abi.numpy_dtype(parameter.dtype))
+
+
+def _lying_in(room: NDArray[Any], shape: tuple[int, ...], axis: int) -> NDArray[Any]:
+    """The start of `room`, with `axis` outermost."""
+    stored = (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
+    array = room[: math.prod(shape)].reshape(stored)
+    return np.moveaxis(array, 0, axis) if axis else array

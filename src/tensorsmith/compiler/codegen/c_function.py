@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import assert_never
 
 from tensorsmith.common.errors import InternalError
@@ -13,9 +12,10 @@ from tensorsmith.compiler.codegen.cache import content_key
 from tensorsmith.compiler.ir.buffer import Buffer
 from tensorsmith.compiler.ir.build import as_index
 from tensorsmith.compiler.ir.dtype import FLOAT64, DType
-from tensorsmith.compiler.ir.expr import Const, Expr, Load, Var
+from tensorsmith.compiler.ir.expr import Dim, Expr, Load, Var
 from tensorsmith.compiler.ir.program import Entry, Kernel
 from tensorsmith.compiler.ir.simplify import simplify
+from tensorsmith.compiler.ir.sizes import normal
 from tensorsmith.compiler.ir.stmt import (
     NOTHING,
     Allocate,
@@ -287,17 +287,23 @@ class FunctionPrinter:
         self._out, self._in_task = caller, False
         closure = f"(&(struct {task}){{{', '.join(names)}}})"
         launch = f"ts_parallel(context, {task}, {closure}, {count})"
-        if not isinstance(loop.extent, Const) and (most := _LITTLE_WORK / _work(loop.body)) >= 2:
-            launch = f"({count}) <= {int(most)} ? {task}(context, {closure}, 0, {count}) : {launch}"
+        work = _work(loop, set(variables))
+        if work is not None and not isinstance(work := normal(work), int):
+            is_little = f"{self._printer(work)(work, 2)} <= {_LITTLE_WORK}"
+            launch = f"{is_little} ? {task}(context, {closure}, 0, {count}) : {launch}"
         self._out.add(f"TS_TRY({launch});")
 
 
-def _work(stmt: Stmt) -> float:
-    """About how many vectors or numbers `stmt` stores, if that is known."""
-    inside = max(sum(map(_work, bodies(stmt))), 1)
-    match stmt:
-        case For(extent=Const(trips)):
-            return max(inside * trips, 1)
-        case For() | While() | HostCall() | NativeCall():
-            return math.inf
-    return inside
+def _work(stmt: Stmt, known: Set[Var]) -> Dim | None:
+    """About how many vectors or numbers `stmt` stores, if the `known` variables tell."""
+    parts = [_work(body, known) for body in bodies(stmt)]
+    if any(part is None for part in parts) or isinstance(stmt, While | HostCall | NativeCall):
+        return None
+    # A block of statements with loops among them takes about as long as those do.
+    loops = [part for part in parts if isinstance(part, Expr)]
+    inside: Dim = sum(loops or (part for part in parts if isinstance(part, int)))
+    if not isinstance(stmt, For):
+        return inside if parts else 1
+    if stmt.extent.variables <= known and not stmt.extent.reads_memory:
+        return normal(stmt.extent * inside)
+    return None

@@ -82,10 +82,13 @@ def _defaults(entry: Entry) -> str:
     return f"(const TSDefault[]){{{', '.join(items)}}}" if items else "0"
 
 
-def _sources(entry: Entry) -> str:
-    places = {entry.state[buffer]: entry.parameters.index(buffer) for buffer in entry.in_place}
-    sources = (str(places.get(p, -1) if isinstance(p, Buffer) else -1) for p in entry.parameters)
-    return f"(const int32_t[]){{{', '.join(sources)}}}" if places else "0"
+def _places(entry: Entry) -> str:
+    places = {}
+    for buffer in entry.in_place:
+        axis = entry.outermost.get(buffer, 0)
+        places |= {buffer: (-1, axis), entry.state[buffer]: (entry.parameters.index(buffer), axis)}
+    rows = (places.get(p, (-1, 0)) if isinstance(p, Buffer) else (-1, 0) for p in entry.parameters)
+    return f"(const TSPlace[]){{{', '.join(f'{{{a}, {b}}}' for a, b in rows)}}}" if places else "0"
 
 
 def _needs_outputs(entry: Entry) -> bool:
@@ -107,7 +110,7 @@ def _tables(program: Program, description: dict[str, Any]) -> str:
     lines.append("static const TSFunction ts_functions[] = {")
     for number, entry in enumerate(program.entries):
         table = f"ts_parameters{number}, {len(entry.parameters)}"
-        rest = f"{_flag(_needs_outputs(entry))}, {_defaults(entry)}, {_sources(entry)}"
+        rest = f"{_flag(_needs_outputs(entry))}, {_defaults(entry)}, {_places(entry)}"
         entries = f"(const TSBody[]){{{', '.join(_entry_symbol(number, at) for at in levels)}}}"
         lines.append(f"  {{{quote(entry.name)}, {entries}, {table}, {rest}}},")
     needs = (level["features"] for level in processor_levels(description)[: len(levels)])

@@ -76,7 +76,8 @@ def _function(
 
 def _state(entry: Entry) -> dict[str, Any]:
     pairs = {before.name: after.name for before, after in entry.state.items()}
-    return {"state": pairs, "in_place": [buffer.name for buffer in entry.in_place]}
+    changed = {buffer.name: entry.outermost.get(buffer, 0) for buffer in entry.in_place}
+    return {"state": pairs, "in_place": changed}
 
 
 def _is_pure(entry: Entry, program: Program) -> bool:

@@ -122,7 +122,7 @@ class CompiledModule(Module):
         name_library(file, self._target, name)
 
     def _export_apart(self, path: StrPath, params: StrPath, graph: StrPath | None) -> None:
-        whole = self._again()
+        whole = replace(self._begun, shares_outputs=graph is None).run(WRITTEN)
         split = (split_weights if graph is None else split_graph)(whole.program, whole.weights)
         source = {**whole.source, "layout": split.layout}
         module = make_module(Build(whole.options, program=split.program, source=source))

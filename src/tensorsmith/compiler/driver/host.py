@@ -55,4 +55,6 @@ def _entry(host: Host, graph: Graph) -> Entry:
     changed = (group.takes_place[0].name for group in host.groups[graph] if group.takes_place)
     in_place = tuple(named[name] for name in dict.fromkeys(changed))
     parameters, body = (*inputs, *written), scope.close()
-    return Entry(graph.name, parameters, written, body, tuple(prologue), defaults, state, in_place)
+    orders = ((named[x.name], host.layouts[graph].order(x)) for x in graph.inputs)
+    carried = state, in_place, {buffer: order[0] for buffer, order in orders if order and order[0]}
+    return Entry(graph.name, parameters, written, body, tuple(prologue), defaults, *carried)

@@ -181,8 +181,9 @@ class Scope:
             if isinstance(group.nodes[-1].definition.results[0].op, HostOp):
                 self.host.emit(self, group.nodes[-1])
             elif not group.is_alias:
-                self._guard(x for x in group.outputs if x not in self._plan.places)
-                for value in group.outputs:
+                written = [self._plan.owner(value) for value in group.outputs]
+                self._guard(value for value in written if value not in self._plan.places)
+                for value in written:
                     if value in outputs and value not in self._buffers:
                         self.define(value, *destination(value))
                 kernel = self.host.table.kernel_for(group, self._layouts)

@@ -11,9 +11,10 @@ from tensorsmith.common.errors import ScheduleError, UnsupportedError
 from tensorsmith.common.target import Gpu, Target
 from tensorsmith.compiler.choices import Decisions
 from tensorsmith.compiler.codegen.cache import content_key
-from tensorsmith.compiler.driver.recipe import Recipe
+from tensorsmith.compiler.driver.recipe import Recipe, lying_inside
 from tensorsmith.compiler.graph.fusion import Group
 from tensorsmith.compiler.graph.layout import Layouts
+from tensorsmith.compiler.ir.build import as_index
 from tensorsmith.compiler.ir.expr import Axis, Dim, Var
 from tensorsmith.compiler.ir.names import Names
 from tensorsmith.compiler.ir.printer import Printer
@@ -23,6 +24,7 @@ from tensorsmith.compiler.ir.traverse import captures, free_variables
 from tensorsmith.compiler.lang.lowering.gpu.launches import split_launches
 from tensorsmith.compiler.lang.operations import ComputeOp, LoopOp, Tensor, operations
 from tensorsmith.compiler.lang.tensor_text import format_tensors
+from tensorsmith.compiler.products.plans import Inside
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,9 @@ class KernelTable:
         sizes = _sizes([*inputs, *outputs])
         names = _KernelNames(self._sizes, set(sizes))
         text = format_tensors([*inputs, *outputs], names)
+        for inside in filter(None, map(lying_inside, outputs)):
+            ends = Printer(names).exprs(map(as_index, (inside.start, inside.size)))
+            text += f"\n# Its start in a larger tensor, and the size of axis {inside.axis}: {ends}"
         key = kernel_key(text)
         if key not in self._by_key:
             # A name that follows from the definition stays the same when other layers change.
@@ -103,6 +108,7 @@ def _sizes(tensors: Sequence[Tensor]) -> list[Var]:
                 yield from captures(op.body)[1]
             elif isinstance(op, ComputeOp):
                 yield from op.body
+                yield from (op.plan.start, op.plan.size) if isinstance(op.plan, Inside) else ()
                 yield from (end for axis in op.reduce_axis for end in (axis.first, axis.extent))
 
     return [var for var in free_variables(mentions()) if not isinstance(var, Axis)]

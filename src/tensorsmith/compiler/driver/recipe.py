@@ -6,19 +6,24 @@ import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from tensorsmith.common.errors import originating_in
 from tensorsmith.common.target import Target
 from tensorsmith.compiler.choices import Choices
 from tensorsmith.compiler.codegen.c_function import on_stack
 from tensorsmith.compiler.codegen.c_program import kernels_unit
+from tensorsmith.compiler.ir.buffer import Buffer
+from tensorsmith.compiler.ir.build import as_index
 from tensorsmith.compiler.ir.expr import ONE, Var
 from tensorsmith.compiler.ir.program import Kernel
 from tensorsmith.compiler.ir.stmt import NOTHING, Allocate, For, HostCall, If, Stmt, block
 from tensorsmith.compiler.ir.traverse import bodies
 from tensorsmith.compiler.lang.lowering.lower import lower, specialise
+from tensorsmith.compiler.lang.lowering.storage import Storage, locate
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.lang.pickling import pack, unpack
+from tensorsmith.compiler.products.plans import Inside
 from tensorsmith.compiler.schedules.auto import cases
 
 
@@ -54,11 +59,27 @@ class Recipe:
             for condition, schedule in reversed(special):
                 body = lower(schedule, self.parameters, self.name).body
                 kernel = replace(kernel, body=If(condition, body, kernel.body))
-            return kernel
+            return reduce(_stored_inside, self.outputs, kernel)
 
     def print(self) -> Printed:
         with _without_collections():
             return replace(printed(self.lower(), self.target), offered=self.choices.offered)
+
+
+def lying_inside(output: Tensor) -> Inside | None:
+    plan = getattr(output.op, "plan", None)
+    return plan if isinstance(plan, Inside) else None
+
+
+def _stored_inside(kernel: Kernel, output: Tensor) -> Kernel:
+    """`kernel`, which takes the larger tensor in place of an `output` that lies in one."""
+    if not (inside := lying_inside(output)):
+        return kernel
+    whole, axes = Buffer(output.name, output.dtype, inside.around(output.shape)), range(output.ndim)
+    origin = tuple(as_index(-inside.start if at == inside.axis else 0) for at in axes)
+    body = locate(kernel.body, {output: Storage(whole, origin, tuple(axes))})
+    parameters = tuple(whole if one is output else one for one in kernel.parameters)
+    return replace(kernel, parameters=parameters, outputs=(whole,), body=body)
 
 
 def printed(kernel: Kernel, target: Target) -> Printed:

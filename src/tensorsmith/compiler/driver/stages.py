@@ -26,7 +26,8 @@ from tensorsmith.compiler.driver.kernels import KernelTable, refusal
 from tensorsmith.compiler.driver.options import Options, Progress, silent
 from tensorsmith.compiler.graph.fusion import Group, fuse
 from tensorsmith.compiler.graph.graph import Graph
-from tensorsmith.compiler.graph.in_place import append_to_state, update_in_place
+from tensorsmith.compiler.graph.in_place import update_in_place
+from tensorsmith.compiler.graph.joining import join_in_place
 from tensorsmith.compiler.graph.layout import Layouts
 from tensorsmith.compiler.graph.passes.affine import fold_channel_scales
 from tensorsmith.compiler.graph.passes.algorithms import choose_algorithms
@@ -70,6 +71,7 @@ class Build:
     folder: Path = field(default_factory=Path)
     library: Path = field(default_factory=Path)
     level: int = 0
+    shares_outputs: bool = True  # whether several kernels may write one tensor
 
     def __post_init__(self) -> None:
         given = WRITTEN if self.program.entries else READ if self.graph.outputs else None
@@ -137,9 +139,9 @@ def _fold_constants(graph: Graph, blocking: Blocking) -> Graph:
     return fold_constants(graph, but=left_for_packing(graph, blocking.weights))
 
 
-def _append_to_state(build: Build) -> None:
-    if not build.options.target.gpu:
-        build.graph = everywhere(append_to_state, build.graph)
+def _join_in_place(build: Build) -> None:
+    if build.shares_outputs and not build.options.target.gpu:
+        build.graph = everywhere(join_in_place, build.graph)
 
 
 def _choose_layouts(build: Build) -> None:
@@ -194,7 +196,7 @@ STAGES: dict[str, Stage] = {
     "merge projections": _on_graphs(merge_projections),
     "choose algorithms": _on_graphs(choose_algorithms, for_target=True),
     "pack weights": _on_graphs(fold_constants),
-    "append to state": _append_to_state,
+    "join in place": _join_in_place,
     "separate outputs": _on_graphs(separate_outputs),
     "choose layouts": _choose_layouts,
     "fuse": _fuse,

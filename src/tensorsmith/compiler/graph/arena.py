@@ -15,6 +15,8 @@ from functools import lru_cache
 
 from tensorsmith.compiler.graph.fusion import Group
 from tensorsmith.compiler.graph.graph import Value
+from tensorsmith.compiler.graph.patterns import is_view
+from tensorsmith.compiler.graph.places import join, place_of
 from tensorsmith.compiler.graph.symbols import roots
 from tensorsmith.compiler.graph.views import viewed
 from tensorsmith.compiler.ir.expr import Dim, Var
@@ -50,14 +52,15 @@ class Plan:
 
 
 def lifetimes(groups: Sequence[Group]) -> tuple[dict[Value, Value], dict[Value, Group]]:
-    """Whose bytes each alias is, and the last group to touch each owner's."""
-    owners: dict[Value, Value] = {}
+    """Whose bytes each alias or part is, and the last group to touch each owner's."""
+    wholes = (group.nodes[0] for group in groups if group.nodes[0].operator is join)
+    owners = {x: node.outputs[0] for node in wholes for x in node.inputs if place_of(x)}
     last_use: dict[Value, Group] = {}
     for group in groups:
-        if group.is_alias:
+        if is_view(group.nodes[0]) and group.is_alias:
             source = viewed(group.nodes[0])
             owners[group.outputs[0]] = owners.get(source, source)
-        elif group.takes_place:
+        elif group.takes_place and not group.is_alias:
             owners[group.outputs[0]] = group.takes_place[1]
         last_use.update((owners.get(x, x), group) for x in (*group.inputs, *group.outputs))
     return owners, last_use
@@ -74,8 +77,8 @@ def plan_memory(groups: Sequence[Group], external: Set[Value], known: Set[Var]) 
     free_blocks: list[int] = []
     new_blocks = itertools.count()
     for group in groups:
-        for value in () if group.is_alias or group.takes_place else group.outputs:
-            if value in external:
+        for value in () if group.is_alias else map(plan.owner, group.outputs):
+            if value in external or value in plan.places or value in plan.blocks:
                 continue
             if group.nodes[-1].subgraphs or not roots(value.shape) <= known:
                 plan.blocks[value] = free_blocks.pop() if free_blocks else next(new_blocks)

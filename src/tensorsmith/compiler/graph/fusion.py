@@ -20,6 +20,7 @@ from tensorsmith.compiler.graph.patterns import (
     reads_in_place,
     reads_own_row,
 )
+from tensorsmith.compiler.graph.places import join, place_of, put
 from tensorsmith.compiler.graph.rewrite import users
 from tensorsmith.compiler.graph.views import Views
 from tensorsmith.compiler.ir.sizes import estimate, product, same_size, static_shape
@@ -27,6 +28,7 @@ from tensorsmith.compiler.lang.define import placeholder
 from tensorsmith.compiler.lang.operations import LoopOp, Tensor
 from tensorsmith.compiler.ops.matrix_products import matmul
 from tensorsmith.compiler.ops.movement import copy, transpose
+from tensorsmith.compiler.ops.slicing import strided_slice
 from tensorsmith.compiler.products.blockwise import blockwise_matmul
 from tensorsmith.compiler.products.direct import depthwise_conv, packed_conv, packed_matmul
 
@@ -44,7 +46,8 @@ _CHAINED_DEPTH, _MOST_REPEATED = 256, 8
 class Group:
     """Nodes that run as one kernel, producers first. Only the outputs of the last are stored.
 
-    An alias needs no kernel: its one node gives its operand's bytes another shape.
+    An alias needs no kernel: its one node gives its operand's bytes another shape, or joins
+    parts that are in their places.
     A `chained` depthwise convolution has its image made a band at a time.
     One that `takes_place` changes a state where it lies, between that input and that output.
     """
@@ -79,7 +82,7 @@ class Group:
         wiring = tuple((node.definition, *map(places.get, node.inputs)) for node in self.nodes)
         edges = (*self.inputs, *self.outputs)
         stored = tuple((layouts.order(value), value.data is None) for value in edges)
-        return wiring, stored, self.takes_place is None
+        return wiring, stored, tuple(map(place_of, self.inputs)), self.takes_place is None
 
     def define(self, layouts: Layouts) -> tuple[list[Tensor], list[Tensor]]:
         """The kernel as one tensor expression, from stored inputs to stored outputs."""
@@ -87,9 +90,11 @@ class Group:
         tensors: dict[Value, Tensor] = {}
         for value in self.inputs:
             name = "weight" if value.data is not None else "input"
-            stored.append(placeholder(layouts.stored(value, value.shape), value.dtype, name))
-            order = layouts.order(value)
-            tensors[value] = _permuted(stored[-1], [order.index(at) for at in range(value.ndim)])
+            shape, order = layouts.stored(value, value.shape), layouts.order(value)
+            at = (place := place_of(value)) and place.as_stored()
+            stored.append(x := placeholder(at.around(shape) if at else shape, value.dtype, name))
+            part = strided_slice(x, at.axis, at.start, shape[at.axis]) if at else x
+            tensors[value] = _permuted(part, [order.index(axis) for axis in range(value.ndim)])
         for node in self.nodes:
             arguments = node.operator.with_operands(
                 node.arguments, [tensors[v] for v in node.inputs]
@@ -105,6 +110,8 @@ class Group:
         for value in self.outputs:
             result = _permuted(tensors[value], list(layouts.order(value)))
             results.append(copy(result) if result in stored or result in results else result)
+        if place := place_of(self.outputs[0]):
+            place.as_stored().of(results[0])
         return stored, results
 
 
@@ -122,8 +129,8 @@ def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
         consumers = [user for value in node.outputs for user in readers.get(value, ())]
         inner = [user for user in consumers if user is not None]
         hosts = list(dict.fromkeys(group for user in inner for group in homes[user]))
-        hidden = len(inner) == len(consumers)
-        if hidden and node in views.aliases:
+        hidden = len(inner) == len(consumers) and node.operator is not put
+        if node.operator is join or (hidden and node in views.aliases):
             hosts = [Group(is_alias=True)]
             groups += hosts
         elif not (hidden and _can_join(node, inner, hosts, views)):

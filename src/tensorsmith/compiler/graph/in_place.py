@@ -3,30 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tensorsmith.compiler.graph.arena import lifetimes
 from tensorsmith.compiler.graph.fusion import Group
-from tensorsmith.compiler.graph.graph import Graph, Node, Value
-from tensorsmith.compiler.graph.rewrite import rewrite
-from tensorsmith.compiler.ir.sizes import product, same_shape, same_size
+from tensorsmith.compiler.graph.graph import Graph, Value
+from tensorsmith.compiler.graph.places import join, place_of
+from tensorsmith.compiler.ir.sizes import same_shape
 from tensorsmith.compiler.lang.operations import LoopOp
-from tensorsmith.compiler.ops.indexing import append
-from tensorsmith.compiler.ops.movement import concatenate
-
-
-def append_to_state(graph: Graph) -> Graph:
-    """State that grows along its outermost axis keeps its bytes, and gains more at the end."""
-    pairs = {(name, graph.outputs[result]) for name, result in graph.state.items()}
-
-    def rule(node: Node, arguments: dict[str, Any]) -> Any:
-        if node.operator is not concatenate or (first := node.inputs[0]) not in graph.inputs:
-            return None
-        axis = arguments["axis"] % first.ndim
-        grows = (first.name, node.outputs[0]) in pairs and same_size(product(first.shape[:axis]), 1)
-        return append(arguments["tensors"], axis) if grows else None
-
-    return rewrite(graph, rule) if pairs else graph
 
 
 def update_in_place(graph: Graph, groups: Sequence[Group]) -> None:
@@ -37,6 +20,9 @@ def update_in_place(graph: Graph, groups: Sequence[Group]) -> None:
     given_out = set(graph.outputs.values())
     for name, result in graph.state.items():
         chain, value = [], graph.outputs[result]
+        if (node := value.producer) and node.operator is join and not place_of(node.inputs[0]):
+            makers[value].takes_place = node.inputs[0], value
+            continue
         while value in makers and (changed := _changed_by(group := makers[value])):
             reads = [x for x in group.nodes[0].inputs if owners.get(x, x) is changed]
             if last_use.get(changed) is not group or len(reads) > 1 or changed in given_out:

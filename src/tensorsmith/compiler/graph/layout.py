@@ -13,6 +13,7 @@ from typing import TypeAlias, TypeVar
 from tensorsmith.compiler import ops
 from tensorsmith.compiler.graph.graph import Graph, Node, Value
 from tensorsmith.compiler.graph.patterns import is_view, pattern
+from tensorsmith.compiler.graph.places import join, place_of
 from tensorsmith.compiler.graph.rewrite import users
 from tensorsmith.compiler.ir.simplify import Simplifier
 from tensorsmith.compiler.ir.sizes import product, ravel, same_size
@@ -46,10 +47,14 @@ class Layouts:
         self._orders: dict[Value, Order] = {}
         readers = users(graph)
         for node in graph.nodes:
+            if node.operator is join and (place := place_of(node.inputs[-1])):
+                self._orders.update(dict.fromkeys([*node.inputs, *node.outputs], place.order))
+        for node in graph.nodes:
             for value in node.outputs:
                 consumers = readers.get(value, [])
                 # The caller and the bodies of control flow see row-major tensors.
-                if all(user and not user.subgraphs for user in consumers) and not node.subgraphs:
+                is_free = all(user and not user.subgraphs for user in consumers)
+                if is_free and not node.subgraphs and value not in self._orders:
                     order = self._preferred(node, value) or _sparing_a_transpose(node, consumers)
                     self._orders.update({value: order} if order else {})
 
@@ -70,7 +75,7 @@ class Layouts:
         read = ravel(self.stored(source, view.indices), self.stored(source, source.shape))
         written = ravel(self.stored(result, formula.axis), self.stored(result, result.shape))
         whole = same_size(product(source.shape), product(result.shape))
-        return whole and Simplifier().proves(read == written)
+        return whole and not place_of(source) and Simplifier().proves(read == written)
 
     def _preferred(self, node: Node, value: Value) -> Order | None:
         if node.operator in _CHANNELS_LAST:

@@ -7,6 +7,7 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from tensorsmith.compiler.graph.graph import Node, Value
+from tensorsmith.compiler.graph.places import join, put
 from tensorsmith.compiler.ir.buffer import Buffer
 from tensorsmith.compiler.ir.expr import Binary, Call, Load, Reduce
 from tensorsmith.compiler.ir.simplify import simplify
@@ -100,7 +101,7 @@ def number_in(operand: object) -> float | None:
 
 
 def is_view(node: Node) -> bool:
-    return pattern(node).view is not None
+    return pattern(node).view is not None and node.operator not in (put, join)
 
 
 def is_depthwise(node: Node) -> bool:

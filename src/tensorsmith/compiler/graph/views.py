@@ -54,7 +54,7 @@ class Views:
         indices: Sequence[Expr] = axes
         while node and len(run) < _LONGEST_RUN:
             formula, view = pattern(node).formula, pattern(node).view
-            if formula is None or view is None:
+            if formula is None or view is None or not is_view(node):
                 return
             run.append(node)
             positions = dict[Var, Expr](zip(formula.axis, indices, strict=True))

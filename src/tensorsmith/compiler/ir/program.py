@@ -68,6 +68,8 @@ class Entry(Function):
     # runtime starts the output as a copy of the input, unless the two are the same memory.
     state: Mapping[Buffer, Buffer] = field(default_factory=dict)
     in_place: tuple[Buffer, ...] = ()
+    # The inputs among those that kernels store with this axis outermost, as they do their outputs.
+    outermost: Mapping[Buffer, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)

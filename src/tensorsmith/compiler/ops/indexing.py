@@ -21,7 +21,7 @@ from tensorsmith.compiler.lang.loops import Loops
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.lang.sums import RUN_OF_PRODUCTS, carried
 from tensorsmith.compiler.ops.broadcasting import elementwise
-from tensorsmith.compiler.ops.movement import concatenate, transpose
+from tensorsmith.compiler.ops.movement import transpose
 from tensorsmith.compiler.ops.operator import operator, require, require_equal
 from tensorsmith.compiler.ops.precision import converted, working_dtype
 from tensorsmith.compiler.ops.validate import (
@@ -263,16 +263,3 @@ def overwrite(x: Tensor, update: Tensor, starts: Tensor, axis: int, wraps: bool 
         out[replaced(i, axis, place)] = update[i]
     result: Tensor = b.finish()
     return result
-
-
-@operator
-def append(tensors: Sequence[Tensor], axis: int) -> Any:
-    """`concatenate`, as a change to the first of `tensors`."""
-    (first, *others), b = tensors, Loops("append")
-    out = b.output_from(first, shape=concatenate(tensors, axis).shape)
-    start = first.shape[axis]
-    for x in others:
-        with b._elements(x.shape) as i:
-            out[replaced(i, axis, start + i[axis])] = x[i]
-        start = start + x.shape[axis]
-    return b.finish()

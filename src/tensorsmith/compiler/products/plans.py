@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensorsmith.compiler.ir.expr import Dim
+from tensorsmith.compiler.ir.sizes import Shape
 from tensorsmith.compiler.lang.operations import Plan, Tensor
 from tensorsmith.compiler.products.instructions import Instruction
 from tensorsmith.compiler.products.weight_formats import Format
@@ -71,3 +73,16 @@ class Bands(Plan):
 
     image: Tensor
     rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Inside(Plan):
+    """A tensor that lies in a larger one, from `start` on along an `axis` that is `size` long."""
+
+    axis: int
+    start: Dim
+    size: Dim
+
+    def around(self, shape: Shape) -> Shape:
+        """The larger one's shape, given its own."""
+        return tuple(self.size if at == self.axis else n for at, n in enumerate(shape))

@@ -60,7 +60,7 @@ class RemoteFunction(Function):
         self.inputs = signature.inputs
         self.outputs = signature.outputs
         self.state = signature.state
-        self._in_place = ()
+        self._in_place = {}
 
     def __call__(self, *arguments: Any) -> Any:
         connection, count = self._connection, len(self._signature.parameters)

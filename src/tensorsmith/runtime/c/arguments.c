@@ -190,10 +190,15 @@ static int32_t provide(TSContext* context, TSFrame* frame, int32_t index, const 
 
 int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
   TS_TRY(provide(context, frame, index, shape));
-  const int32_t* sources = frame->function->sources;
-  if (!sources || sources[index] < 0 || frame->output_sizes) return 0;
+  const TSPlace* place = frame->function->places ? &frame->function->places[index] : NULL;
+  if (!place || place->source < 0 || frame->output_sizes) return 0;
   const TSParameter* parameter = &frame->function->parameters[index];
-  const TSArgument *to = &frame->arguments[index], *from = &frame->arguments[sources[index]];
+  TSArgument *to = &frame->arguments[index], *from = &frame->arguments[place->source];
+  /* What an allocator gives is row-major, unless it is the memory that the state is in. */
+  if (place->outermost && !to->tensor && to->data && (to->data != from->data || !from->stored)) {
+    TSTensor whole = {to->data, {TS_CPU, 0}, parameter->ndim, parameter->dtype, shape};
+    TS_TRY(ts_stage_turned(context, to, whole, place->outermost));
+  }
   int64_t bytes = ts_dense_bytes(parameter->dtype, parameter->ndim, from->shape);
   if (bytes && to->data != from->data) memmove(to->data, from->data, (size_t)bytes);
   return 0;

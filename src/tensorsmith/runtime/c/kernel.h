@@ -55,6 +55,7 @@ typedef struct TSArgument {
   int64_t integer;
   double real;
   const TSTensor* tensor; /* the caller's, if it gave one */
+  const TSTensor* stored; /* that, with its axes in the kernels' order */
   TSMemory memory;        /* in a GPU library, this stands for `data` */
 } TSArgument;
 
@@ -79,6 +80,11 @@ typedef struct TSDefault {
   const int64_t* shape;
 } TSDefault;
 
+typedef struct TSPlace {
+  int32_t source;    /* the input whose place an output takes, or -1 */
+  int32_t outermost; /* the axis that kernels store first */
+} TSPlace;
+
 typedef int32_t (*TSBody)(TSContext* context, TSFrame* frame);
 
 struct TSFunction {
@@ -88,7 +94,7 @@ struct TSFunction {
   int32_t count;
   bool needs_outputs; /* some size can be read only from an output */
   const TSDefault* defaults; /* one for each optional input */
-  const int32_t* sources;    /* for each parameter, the input whose place it takes, or -1 */
+  const TSPlace* places;     /* one for each parameter, if any state is changed in place */
 };
 
 typedef struct TSProgram {

@@ -43,6 +43,8 @@ struct TSInstance {
 typedef struct TSBlock {
   void* memory;
   size_t bytes;
+  size_t asked; /* the most that this call has wanted of it */
+  int32_t idle; /* the calls in a row that it was far too large for */
 } TSBlock;
 
 /* Blocks are kept from call to call. */
@@ -65,6 +67,7 @@ struct TSWorkspace {
   TSWorkspace* next;
   atomic_bool borrowed;
   bool in_parallel;
+  atomic_bool is_large; /* whether any block may be worth giving back */
   TSPool* pool;  /* looked up once a call */
   TSLane* lanes; /* one for each GPU */
   TSLane* lane;  /* the one in use */
@@ -125,6 +128,8 @@ typedef struct TSSpan {
  */
 TSSpan ts_reach(const TSTensor* tensor);
 bool ts_is_dense(const TSTensor* tensor);
+/* Has kernels write an output with `axis` outermost, to be copied into `tensor` afterwards. */
+int32_t ts_stage_turned(TSContext* context, TSArgument* argument, TSTensor tensor, int32_t axis);
 int32_t ts_check_memory(TSError* error, const TSParameter* parameter, const TSTensor* tensor,
                         bool dense);
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame);

@@ -96,8 +96,29 @@ int32_t ts_copy_tensor(TSError* error, const TSParameter* parameter, const TSTen
   return 0;
 }
 
+/* `tensor` with `axis` moved to the front. Null means failure. */
+static const TSTensor* turned(TSContext* context, const TSTensor* tensor, int32_t axis) {
+  TSTensor* result = ts_push(context, sizeof *result + 2 * tensor->ndim * sizeof(int64_t));
+  if (!result) return NULL;
+  int64_t *shape = (int64_t*)(result + 1), *strides = shape + tensor->ndim, step = 1;
+  for (int32_t from = tensor->ndim - 1; from >= 0; step *= tensor->shape[from--]) {
+    int32_t to = from == axis ? 0 : from + (from < axis);
+    shape[to] = tensor->shape[from];
+    strides[to] = tensor->strides ? tensor->strides[from] : step;
+  }
+  *result = *tensor;
+  result->shape = shape;
+  result->strides = strides;
+  return result;
+}
+
+int32_t ts_stage_turned(TSContext* context, TSArgument* argument, TSTensor tensor, int32_t axis) {
+  TS_TRY(!(argument->stored = turned(context, &tensor, axis)));
+  return (argument->data = ts_push(context, dense_bytes(&tensor))) ? 0 : -1;
+}
+
 static int32_t stage(TSContext* context, TSArgument* argument) {
-  const TSTensor* tensor = argument->tensor;
+  const TSTensor* tensor = argument->stored;
   argument->data = ts_push(context, dense_bytes(tensor));
   if (!argument->data) return -1;
   copy(tensor, 0, first_element(tensor), argument->data, true);
@@ -106,13 +127,15 @@ static int32_t stage(TSContext* context, TSArgument* argument) {
 
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
   const TSParameter* parameters = frame->function->parameters;
-  const int32_t* sources = frame->function->sources;
+  const TSPlace* places = frame->function->places;
   TSArgument* arguments = frame->arguments;
   for (int32_t i = 0; i < frame->function->count; ++i) {
     const TSTensor* tensor = arguments[i].tensor;
     if (!tensor) continue;
     arguments[i].data = first_element(tensor);
     if (!dense_bytes(tensor)) continue;
+    if (places && places[i].outermost) TS_TRY(!(tensor = turned(context, tensor, places[i].outermost)));
+    arguments[i].stored = tensor;
     bool dense = ts_is_dense(tensor);
     TS_TRY(ts_check_memory(&context->error, &parameters[i], tensor, dense));
     bool aligned = ((uintptr_t)arguments[i].data & (uintptr_t)(element_bytes(tensor) - 1)) == 0;
@@ -122,7 +145,7 @@ int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
     if (!parameters[i].is_output || !arguments[i].tensor) continue;
     Span written = span_of(arguments[i].tensor);
     for (int32_t j = 0; j < frame->function->count; ++j) {
-      bool takes_place = sources && sources[i] == j && arguments[i].data == arguments[j].data;
+      bool takes_place = places && places[i].source == j && arguments[i].data == arguments[j].data;
       if (i == j || takes_place) continue;
       Span other = span_of(arguments[j].tensor);
       if (written.begin >= other.end || other.begin >= written.end) continue;
@@ -140,7 +163,7 @@ int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
 void ts_unstage_outputs(const TSFrame* frame) {
   for (int32_t i = 0; i < frame->function->count; ++i) {
     const TSArgument* argument = &frame->arguments[i];
-    const TSTensor* tensor = argument->tensor;
+    const TSTensor* tensor = argument->stored;
     if (frame->function->parameters[i].is_output && tensor &&
         argument->data != first_element(tensor)) {
       copy(tensor, 0, first_element(tensor), argument->data, false);

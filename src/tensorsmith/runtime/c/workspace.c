@@ -24,7 +24,33 @@ TSWorkspace* ts_borrow_workspace(TSInstance* instance) {
   return fresh;
 }
 
+/* A large block goes once a few calls in a row have left most of it unused. */
+enum { LARGE_BLOCK = 1 << 20, IDLE_CALLS = 3 };
+
+static bool keeps_large(TSBlocks* blocks) {
+  bool keeps = false;
+  for (TSBlock* block = blocks->items; block && block < blocks->items + blocks->count; ++block) {
+    if (block->bytes < LARGE_BLOCK) continue;
+    block->idle = block->asked < block->bytes / 4 ? block->idle + 1 : 0;
+    block->asked = 0;
+    if (block->idle == IDLE_CALLS) {
+      ts_free_aligned(block->memory);
+      *block = (TSBlock){0};
+    }
+    keeps |= block->bytes > 0;
+  }
+  return keeps;
+}
+
 void ts_return_workspace(TSWorkspace* workspace) {
+  if (atomic_load_explicit(&workspace->is_large, memory_order_relaxed)) {
+    bool keeps = false;
+    for (int32_t i = 0; i < workspace->instance->threads; ++i) {
+      keeps |= keeps_large(&workspace->contexts[i].pushed);
+      keeps |= keeps_large(&workspace->contexts[i].reserved);
+    }
+    atomic_store(&workspace->is_large, keeps);
+  }
   workspace->contexts[0].depth = 0;
   workspace->pool = NULL;
   atomic_store_explicit(&workspace->borrowed, false, memory_order_release);
@@ -89,7 +115,11 @@ TS_INLINE void* block_of(TSContext* context, TSBlocks* blocks, int32_t index, in
   if (possible && (index < blocks->count || ts_add_blocks(blocks, index))) {
     TSBlock* block = &blocks->items[index];
     bool fits = block->memory && block->bytes >= (size_t)bytes;
-    if (fits || grow_block(block, (size_t)bytes, (size_t)kept)) return block->memory;
+    if (fits || grow_block(block, (size_t)bytes, (size_t)kept)) {
+      if (!fits && block->bytes >= LARGE_BLOCK) atomic_store(&context->workspace->is_large, true);
+      if (block->asked < (size_t)bytes) block->asked = (size_t)bytes;
+      return block->memory;
+    }
   }
   ts_raise(&context->error, "MemoryError", "cannot allocate %lld bytes of working memory",
            (long long)bytes);

@@ -8,6 +8,7 @@ from tensorsmith.compiler.ir.simplify import Simplifier
 from tensorsmith.compiler.ir.traverse import rewriter, substitute
 from tensorsmith.compiler.lang.operations import is_unit
 from tensorsmith.compiler.lang.stage import Stage
+from tensorsmith.compiler.products.plans import Inside
 from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow
 from tensorsmith.compiler.schedules.cpu.machine import ENOUGH_TASKS, Machine, volume
 from tensorsmith.compiler.schedules.cpu.shared_steps import distribute
@@ -62,6 +63,8 @@ def _run_together(flow: Dataflow, stage: Stage, outer: Axis, inner: Axis) -> boo
     """Whether a step of `outer` does to the body just what a whole run of `inner` would."""
     if is_unit(outer):
         return True
+    if isinstance(plan := stage.op.plan, Inside) and outer in set(stage.op.axis[: plan.axis]):
+        return False
 
     def flatten(expr: Expr) -> Expr:
         return (

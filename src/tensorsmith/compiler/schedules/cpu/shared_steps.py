@@ -21,7 +21,9 @@ _LONG_FUNCTIONS = INTRINSICS.keys() - {"neg", "abs", "round", "floor", "ceil", "
 
 def distribute(stage: Stage, loops: Sequence[Axis], work: int) -> list[Axis]:
     """Share the outermost of the adjacent `loops` among threads. Gives the loops after that."""
-    if work < PARALLEL_WORK or not loops or stage.site:
+    # Open sizes may turn out large, and the library then decides at the call.
+    is_open = any(not isinstance(axis.extent, int) for axis in stage.leaves)
+    if (work < PARALLEL_WORK and not is_open) or not loops or stage.site:
         return list(loops)
 
     def fixed_volume(count: int) -> int:
