@@ -77,3 +77,18 @@ def test_compiling_takes_less_than_four_times_the_weights():
     result = measure(layers=6, width=4096)
     assert result["error"] < 1e-4
     assert result["largest process, MB"] < 4 * result["weights, MB"] + 500
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_workspace_of_a_large_call_is_given_back():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    graph = ts.Graph()
+    graph.output("y", ts.ops.max(graph.input("x", ("n", 1)) @ normal(1, 1024), 1))
+    module, x = ts.compile(graph), normal(16384, 1)
+    expected, before = module(x), resident()
+    for _ in range(3):
+        np.testing.assert_array_equal(module(x[:9]), expected[:9])
+    assert before - resident() > 60e6
+    np.testing.assert_array_equal(module(x), expected)
