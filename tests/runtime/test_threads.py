@@ -137,7 +137,10 @@ def test_an_open_size_is_shared_among_threads_once_it_is_large(tmp_path):
     graph = ts.Graph()
     graph.output("y", ts.ops.erf(graph.input("x", ("n", 24))))
     ts.compile(graph).export_library(tmp_path / "erf.so")
-    module, before = ts.load_module(tmp_path / "erf.so", threads=2), {*os.listdir("/proc/self/task")}
+    module, before = (
+        ts.load_module(tmp_path / "erf.so", threads=2),
+        {*os.listdir("/proc/self/task")},
+    )
     for rows, workers in ((3, 0), (10_000, 1)):
         module(np.ones((rows, 24), "float32"))
         assert len({*os.listdir("/proc/self/task")} - before) == workers

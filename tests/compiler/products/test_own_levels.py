@@ -48,3 +48,16 @@ def test_products_and_lookups(rounds):
     for weight, product, rows in zip(wanted, found[::2], found[1::2], strict=True):
         assert_close(product, np.float64(x) @ weight.T)
         np.testing.assert_array_equal(rows, weight[[95, 7]])
+
+
+@pytest.mark.parametrize("rows", ["n", pytest.param(270, marks=pytest.mark.slow)])
+def test_many_rows_share_the_decoding(rows):
+    stored, zeros, _ = KINDS["zeros"]
+    graph, planes = ts.Graph(), (SCALES[:77], zeros[:77], 1, 32)
+    weight = ops.dequantize(graph.constant(stored[:77]), *planes)
+    graph.output("y", graph.input("x", [rows, DEPTH]) @ ops.transpose(weight))
+    module = ts.compile(graph)
+    assert "decoded" in module.get_source("loops")
+    for count in (0, 1, 2, 270) if rows == "n" else [rows]:
+        x = normal(count, DEPTH)
+        assert_close(module(x), np.float64(x) @ ops.dequantize(stored[:77], *planes).T)

@@ -34,15 +34,17 @@ def packed_matmul(
     lead, k = a.shape[:-1], reduce_axis(packing.turns)
     deep, depth = _in_whole_turns(a, a.ndim - 1, 1, packing)
     left = packing.rows_of(lambda row, step: deep(*unravel(row, lead), step), product(lead), depth)
+    decoded = packing.decoded(panels, product(lead)) if choices is None else None
 
     def element(row: Expr, f: Expr) -> Expr:
         weight = packing.column(panels, 0, () if choices is None else [choices[row]], f)
+        weight = weight if decoded is None else lambda step: decoded[step, f]
         return sum_over(packing.term(partial(left, row), weight, k), k)
 
     flat = compute((product(lead), packing.columns), element, "product")
     if choices is None:
         may_be_one = not isinstance(flat.shape[0], int) and packing.instruction.rows == 1
-        packing.planned(flat, a.ndim - 1, often_one_row=may_be_one)
+        packing.planned(flat, a.ndim - 1, often_one_row=may_be_one, decoded=decoded)
     else:
         Product(None, 1, packing.instruction, packing.format).of(flat)
     shape, dtype = (*lead, packing.columns), packing.result_dtype(a)

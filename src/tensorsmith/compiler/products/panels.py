@@ -10,7 +10,7 @@ from tensorsmith.compiler.ir.build import const, minimum, select
 from tensorsmith.compiler.ir.dtype import DType
 from tensorsmith.compiler.ir.expr import Axis, Dim, Expr
 from tensorsmith.compiler.ir.simplify import simplify
-from tensorsmith.compiler.ir.sizes import ceil_divide, normal, round_up, same_size
+from tensorsmith.compiler.ir.sizes import ceil_divide, estimate, normal, round_up, same_size
 from tensorsmith.compiler.lang.define import compute
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.ops.operator import operator
@@ -20,6 +20,7 @@ from tensorsmith.compiler.products.weight_formats import Format
 
 _Steps = Callable[[Expr], Expr]
 _SPARE_ROWS = 16
+_SHARING_ROWS = 16
 
 
 @operator
@@ -78,6 +79,13 @@ class Packing:
         """Its weights."""
         return lambda step: self.format.decode(step, *self.planes(panels, group, taps, at))
 
+    def decoded(self, panels: Sequence[Tensor], rows: Dim) -> Tensor | None:
+        """A matrix's weights as floats, if there are enough `rows` to share the decoding."""
+        if self.format.block == 1 or self.instruction.widens or estimate(rows) < _SHARING_ROWS:
+            return None
+        shape = (self.depth, panels[0].shape[1] * panels[0].shape[-1])
+        return compute(shape, lambda step, f: self.column(panels, 0, (), f)(step), "decoded")
+
     def term(self, activations: _Steps, weights: _Steps, turn: Axis) -> Expr:
         """What one `turn` adds to the sum of their products."""
         count = self.instruction.steps
@@ -92,12 +100,20 @@ class Packing:
         shape = (rows + _SPARE_ROWS, *steps)
         return compute(shape, lambda row, *rest: read(minimum(row, rows - 1), *rest), "rows")
 
-    def planned(self, sums: Tensor, depth: int, *, often_one_row: bool = False) -> Tensor:
+    def planned(
+        self,
+        sums: Tensor,
+        depth: int,
+        *,
+        often_one_row: bool = False,
+        decoded: Tensor | None = None,
+    ) -> Tensor:
         """`sums`, whose last axes are rows and columns. A single column is no work for a tile."""
         row, column = sums.ndim - 2, sums.ndim - 1
         if same_size(sums.shape[column], 1):
             return sums
         only = None if same_size(sums.shape[row], 1) else row
-        return Product(only, column, self.instruction, self.format, depth, often_one_row, True).of(
-            sums
+        plan = Product(
+            only, column, self.instruction, self.format, depth, often_one_row, True, decoded
         )
+        return plan.of(sums)

@@ -30,6 +30,7 @@ class Product(Plan):
     depth: int = -1
     often_one_row: bool = False  # as when a decoder takes one token, whatever else it could take
     is_filled: bool = False  # whether the right factor can be read up to the end of a last tile
+    decoded: Tensor | None = None  # the right factor `[step, column]`, which a task may make once
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,8 +59,9 @@ def cases(
     for stage, plan in _plans(special):
         if isinstance(plan, Product) and plan.often_one_row:
             total = Sum(plan, stage.op)
-            # Loops of its own are worth their code where the weights come from memory.
-            if sum(estimate(w.nbytes) for w in total.weights) >= target.processor.l2_bytes:
+            # Loops of its own are worth their code for weights from memory, or to be decoded.
+            size = sum(estimate(w.nbytes) for w in total.weights)
+            if size >= target.processor.l2_bytes or plan.decoded is not None:
                 stage.op = replace(stage.op, plan=replace(plan, row=None))
                 is_one = as_condition(stage.op.axis[plan.row].extent == 1)
                 return [(is_one, _by_the_rules(special, Machine(target.processor))), general]
@@ -79,6 +80,8 @@ def _by_the_rules(schedule: Schedule, machine: Machine) -> Schedule:
                 flow.scheduled.update(schedule_winograd(flow, plan, machine))
             case Blockwise():
                 flow.scheduled.update(schedule_blockwise(flow, stage, plan, machine))
+            case Product(row=None, decoded=Tensor() as decoded):
+                flow.inline(schedule[decoded])
             case Bands():
                 flow.scheduled.update(schedule_window(flow, stage, machine))
     for rule in _RULES:

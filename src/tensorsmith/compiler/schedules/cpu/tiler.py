@@ -11,6 +11,7 @@ from tensorsmith.compiler.lang.operations import is_unit
 from tensorsmith.compiler.lang.stage import Stage
 from tensorsmith.compiler.products.plans import Blockwise, Product
 from tensorsmith.compiler.products.recognition import recognise
+from tensorsmith.compiler.products.weight_formats import plain
 from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow
 from tensorsmith.compiler.schedules.cpu.machine import MANY_CORES, Machine, volume
 from tensorsmith.compiler.schedules.cpu.register_tile import (
@@ -51,13 +52,20 @@ def schedule_product(
     product = stage.op.plan or recognise(flow.op(stage))
     if not isinstance(product, Product) or not _suits_a_tile(flow, Sum(product, flow.op(stage))):
         return []
+    encoding, decoded = product.format, None
+    if product.decoded is not None and product.row is not None:
+        decoded = flow.schedule[product.decoded]
+        product = replace(product, format=plain(product.decoded.dtype))
     sums, store, parts = epilogue(flow, stage)
     total, runs = Sum(product, flow.op(sums)), product.instruction.steps > 1
     tile, pairs = Tile.choose(flow, total, machine, rows), product.instruction.rows > 1
-    chain = [] if runs else _feeding_rows(flow, sums, total)
+    tile = replace(tile, repack=False) if decoded else tile
+    chain = [] if runs or decoded else _feeding_rows(flow, sums, total)
     if chain or store.site:
         band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
         blocks = _Blocks(None, band=band)
+    elif decoded:
+        blocks = _Blocks(1, -(-_MANY_ROWS // tile.height), streams=True)
     else:
         beside = not tile.repack and _side_by_side(flow, total, machine)
         blocks = replace(_Blocks.choose(total, tile, machine), side_by_side=beside)
@@ -82,6 +90,13 @@ def schedule_product(
     for producer in chain:
         producer.compute_at(store, *task)
         align_rows(producer)
+    if decoded:
+        decoded.compute_at(store, *task)
+        step, column = decoded.op.axis
+        _, steps = decoded.split(step, encoding.block)
+        decoded.unroll(decoded.split(steps, encoding.period)[1])
+        decoded.vectorize(column)
+        return [stage, sums, store, decoded]
     if packed and (chain or store.site):
         # All the bands share one packing.
         distribute(packed, packed.leaves[:-2], volume(packed.op.axis))

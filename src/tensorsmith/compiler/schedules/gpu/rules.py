@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorsmith.common.target import Gpu
 from tensorsmith.compiler.lang.schedule import Schedule, create_schedule
+from tensorsmith.compiler.products.plans import Product
 from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow, is_padding
 from tensorsmith.compiler.schedules.cpu.elementwise import source_order
 from tensorsmith.compiler.schedules.gpu.contraction import schedule_contraction
@@ -21,7 +22,10 @@ def gpu_schedule(ops: Any, gpu: Gpu) -> Schedule:
     for stage in flow.stages:
         if stage.op.reduction is None and flow.is_movable(stage):
             reader = flow.sole_reader(stage)
-            if reader and reader.op.reduce_axis and is_padding(flow.op(stage)):
+            plan = reader and reader.op.plan
+            if isinstance(plan, Product) and plan.decoded in stage.op.outputs:
+                flow.inline(stage)
+            elif reader and reader.op.reduce_axis and is_padding(flow.op(stage)):
                 # A test for each load costs a GPU less than a launch and a pass over memory.
                 flow.inline(stage)
             else:
