@@ -82,7 +82,7 @@ class Cell:
     `gates` names the blocks of the weights in their order: "h" for a simple layer, "z" (update),
     "r" (reset) and "h" for a GRU, and "i", "o", "f" and "c" for an LSTM. `clip` bounds the input of
     each gate. With `reset_after`, a GRU resets the product of the state, not the state. A
-    `coupled` LSTM forgets as much as it takes in.
+    `coupled` LSTM forgets as much as it takes in, and `memory_clip` bounds an LSTM's memory.
     """
 
     gates: str
@@ -91,6 +91,7 @@ class Cell:
     clip: float | None = None
     reset_after: bool = False
     coupled: bool = False
+    memory_clip: float | None = None
 
     @property
     def functions(self) -> tuple[Activation, ...]:
@@ -290,7 +291,8 @@ class _Sequence:
             old = memory[u]
             taken = f(self._gate(cell, "i", t, u, old))
             kept = 1 - taken if cell.coupled else f(self._gate(cell, "f", t, u, old))
-            memory[u] = kept * old + taken * g(self._gate(cell, "c", t, u))
+            new = kept * old + taken * g(self._gate(cell, "c", t, u))
+            memory[u] = _clipped(new, cell.memory_clip)
         # Apart, each of the two passes is short enough for several vectors to be under way at once.
         with self.each_unit() as u:
             new = memory[u]

@@ -1,0 +1,1 @@
+"""Reads TensorFlow Lite files, with neither TensorFlow nor LiteRT."""
