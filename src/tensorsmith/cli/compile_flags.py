@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tensorsmith.compiler.graph.graph import Graph
     from tensorsmith.quantize import Report
 
-_MODELS = "An ONNX, .pt2 or MXNet file, or a language model's folder or name on the hub."
+_MODELS = "An ONNX, .pt2, TensorFlow, GGUF or MXNet model, or a Hugging Face folder or name."
 Model = Annotated[Path, typer.Argument(help=_MODELS, readable=False)]
 
 

@@ -48,6 +48,11 @@ def _kind(model: Any) -> Format | Literal["module", "graph"]:
         return "graph"
     if type(model).__name__ == "ModelProto":
         return "onnx"
+    if _is_instance(model, "tensorsmith.frontends.tflite.model_file", "Model"):
+        return "tflite"
+    if _is_instance(model, "keras", "Model"):
+        hint = "write it with `model.save` or `model.export`, and pass the path"
+        raise ArgumentTypeError("a Keras model is compiled from its file", hint=hint)
     if _is_instance(model, "torch.nn", "Module"):
         return "module"
     if _is_instance(model, "torch.export", "ExportedProgram"):
@@ -56,7 +61,7 @@ def _kind(model: Any) -> Format | Literal["module", "graph"]:
         return "mxnet"
     raise ArgumentTypeError(
         f"cannot compile a {type(model).__name__}",
-        hint="pass the path of an ONNX, .pt2 or MXNet file, an onnx.ModelProto, a PyTorch module, "
+        hint="pass a model's path, an onnx.ModelProto, a PyTorch module, "
         "an ExportedProgram, a Gluon block or a ts.Graph",
     )
 
@@ -96,6 +101,16 @@ def _import(
             from tensorsmith.frontends.transformers.from_transformers import import_transformers
 
             return import_transformers(os.fspath(model), weights, shapes, constants)
+        case "tflite":
+            from tensorsmith.frontends.tflite.from_tflite import import_tflite
+
+            return import_tflite(model, shapes, constants)
+        case "keras" | "saved_model":
+            from tensorsmith.frontends.tensorflow.from_tensorflow import convert
+
+            return _import(
+                "tflite", convert(model, kind), shapes, constants, traced, supplied, None
+            )
         case "mxnet":
             from tensorsmith.frontends.mxnet.from_mxnet import import_mxnet
 

@@ -36,7 +36,8 @@ def command(
     from tensorsmith.frontends.formats import is_checkpoint
 
     start = time.perf_counter()
-    library = output or Path(f"{model.resolve().name if is_checkpoint(model) else model.stem}.so")
+    is_folder = model.is_dir() or is_checkpoint(model)
+    library = output or Path(f"{model.resolve().name if is_folder else model.stem}.so")
     side = side_files(output) if output else {library: is_library}
     with showing_progress(quiet=quiet) as progress:
         options = flags.options(model, flags.machine())

@@ -73,6 +73,9 @@ class Frame:
             self.items[tensor] = self.region.graph.shared_constant(contents(tensor), tensor.name)
         return self.items[tensor]
 
+    def operands(self, operator: Operator) -> list[Item | None]:
+        return [self.read(tensor) if tensor else None for tensor in operator.inputs]
+
     def _write(self, tensor: Tensor, item: Item) -> None:
         is_list = tensor.dtype == "variant"
         if isinstance(item, Value) and not is_list and item.dtype is not element_type(tensor):
@@ -81,7 +84,7 @@ class Frame:
 
     def _convert(self, operator: Operator) -> list[Item]:
         converter = CONVERTERS[operator.name]
-        items = [tensor and self.read(tensor) for tensor in operator.inputs]
+        items = self.operands(operator)
         step = Step(operator, self, items, converter.as_stored or keeps_levels(operator))
         if not (converter.moves and any(isinstance(x, Complex) for x in items)):
             return _results(converter, step)

@@ -18,6 +18,7 @@ from tensorsmith.common.errors import (
     UnsupportedError,
     originating_in,
 )
+from tensorsmith.common.files import StrPath
 from tensorsmith.compiler.graph.control_flow import Region
 from tensorsmith.compiler.graph.graph import Graph, Value
 from tensorsmith.compiler.graph.passes.constants import constant_value
@@ -26,7 +27,7 @@ from tensorsmith.compiler.ir.sizes import format_shape
 from tensorsmith.frontends.tflite.channels_first import keep_channels_first
 from tensorsmith.frontends.tflite.converters.flow_and_state import variable_name
 from tensorsmith.frontends.tflite.frames import Frame
-from tensorsmith.frontends.tflite.model_file import Model, Signature, Subgraph, Tensor
+from tensorsmith.frontends.tflite.model_file import Model, Signature, Subgraph, Tensor, read_tflite
 from tensorsmith.frontends.tflite.step import CONVERTERS, Item
 from tensorsmith.frontends.tflite.tensor_data import element_type
 
@@ -37,9 +38,10 @@ _CALLS = ("then", "otherwise", "condition", "body")
 _MOST_STATE = 1 << 28
 
 
-def import_tflite(model: Model, shapes: Shapes, constants: Mapping[str, Any]) -> Graph:
+def import_tflite(source: Model | StrPath, shapes: Shapes, constants: Mapping[str, Any]) -> Graph:
+    model = source if isinstance(source, Model) else read_tflite(source)
     signatures = {key: model.signatures[key] for key in signature_keys(model)}
-    _refuse_unsupported(_reached(model, [one.subgraph for one in signatures.values()]))
+    _refuse_unsupported(reached(model, [one.subgraph for one in signatures.values()]))
     inputs = dict.fromkeys(name for one in signatures.values() for name in one.inputs)
     if unknown := {*shapes, *constants} - inputs.keys():
         hint = f"the inputs are {', '.join(map(repr, inputs))}"
@@ -62,7 +64,8 @@ def signature_keys(model: Model) -> list[str]:
     return sorted(model.signatures, key=lambda key: key != _USUAL_SIGNATURE)
 
 
-def _reached(model: Model, starts: Sequence[Subgraph]) -> list[Subgraph]:
+def reached(model: Model, starts: Sequence[Subgraph]) -> list[Subgraph]:
+    """`starts`, and then all that they call."""
     found, seen = list(starts), set(starts)
     for subgraph in found:
         for options in (operator.options for operator in subgraph.operators):
@@ -95,7 +98,8 @@ def _function(
             if name in constants:
                 inputs[tensor] = graph.constant(typed_input(tensor, constants[name]), name)
             else:
-                shape = _input_shape(tensor, shapes.get(name))
+                shape = list(_input_shape(tensor, shapes.get(name)))
+                shape[:1] = ["batch"] if model.shares_batch and shape[:1] == [None] else shape[:1]
                 inputs[tensor] = graph.input(name, shape, element_type(tensor))
     variables, cells = _declare_variables(frame, signature.subgraph), _cells(signature.subgraph)
     for name, tensor in cells.items():
@@ -151,9 +155,12 @@ def _declare_variables(frame: Frame, subgraph: Subgraph) -> list[str]:
     once = [one["body"] for one in _options(subgraph, "CALL_ONCE")]
     for index in once:
         frame.call(index, (), frame.region)
-    later = set(model.subgraphs).difference(map(model.subgraph, once))
-    changed = {name for one in later for name in _assigned(one)}
-    for name in filter(changed.__contains__, frame.variables):
+    initial = set(map(model.subgraph, once))
+    used = {
+        name for one in {*reached(model, [subgraph])} - initial for name in _handles(one).values()
+    }
+    changed = {name for one in {*model.subgraphs} - initial for name in _assigned(one)}
+    for name in filter((used & changed).__contains__, frame.variables):
         if (first := constant_value(frame.variables[name])) is None:
             raise UnsupportedError(f"the first value of the variable {name!r} is not a constant")
         frame.variables[name] = _declare_state(graph, name, first)
@@ -164,11 +171,15 @@ def _options(subgraph: Subgraph, name: str) -> list[Mapping[str, Any]]:
     return [operator.options for operator in subgraph.operators if operator.name == name]
 
 
+def _handles(subgraph: Subgraph) -> dict[Tensor | None, str]:
+    handles = (operator for operator in subgraph.operators if operator.name == "VAR_HANDLE")
+    return {x: variable_name(operator) for operator in handles for x in operator.outputs}
+
+
 def _assigned(subgraph: Subgraph) -> set[str]:
-    operators = subgraph.operators
-    targets = {x for one in operators if one.name == "ASSIGN_VARIABLE" for x in one.inputs[:1]}
-    handles = (one for one in operators if one.name == "VAR_HANDLE")
-    return {variable_name(one) for one in handles if targets.intersection(one.outputs)}
+    names = _handles(subgraph)
+    assignments = (one for one in subgraph.operators if one.name == "ASSIGN_VARIABLE")
+    return {names[x] for one in assignments for x in one.inputs[:1] if x in names}
 
 
 def _cells(subgraph: Subgraph) -> dict[str, Tensor]:

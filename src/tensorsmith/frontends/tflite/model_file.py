@@ -92,6 +92,8 @@ class Model:
     subgraphs: Sequence[Subgraph]
     signatures: Mapping[str, Signature]
     contents: bytes = field(repr=False)
+    # Whether the first sizes of the inputs are known to be equal.
+    shares_batch: bool = False
 
     def subgraph(self, index: int) -> Subgraph:
         return _entry(self.subgraphs, index, "subgraph")
@@ -200,7 +202,9 @@ def _tensor(table: Table, index: int, buffers: Sequence[NDArray[Any]]) -> Tensor
         raise DamageError(f"the tensor {name!r} has a negative size")
     dtype = TYPES.get(number, f"number {number}")
     quantization = _quantization(table.table(4), name) if "int" in dtype else None
-    return Tensor(name, index, dtype, shape, data, quantization, table.table(6), table.scalar(5, "?"))
+    return Tensor(
+        name, index, dtype, shape, data, quantization, table.table(6), table.scalar(5, "?")
+    )
 
 
 def _quantization(table: Table | None, name: str) -> Quantization | None:
@@ -208,7 +212,9 @@ def _quantization(table: Table | None, name: str) -> Quantization | None:
         return None
     if details := table.scalar(4, "B"):
         kind = _DETAILS.get(details, "an unknown")
-        raise UnsupportedError(f"the tensor {name!r} has {kind} quantisation, which is not supported")
+        raise UnsupportedError(
+            f"the tensor {name!r} has {kind} quantisation, which is not supported"
+        )
     scale, zero_point = table.array(2, "f"), table.array(3, "q")
     table.source.spend(scale.size)
     if not np.isfinite(scale).all():

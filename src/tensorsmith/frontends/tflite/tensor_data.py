@@ -45,7 +45,7 @@ def contents(tensor: Tensor) -> NDArray[Any]:
         return _dense(tensor, tensor.sparsity, values)
     if values.size != size or math.prod(filter(None, tensor.shape)) >> 48:
         raise ModelError(f"the data of {tensor.name!r} does not fill its shape {tensor.shape}")
-    return values.reshape(tensor.shape)
+    return np.reshape(values, tensor.shape)
 
 
 def _dense(tensor: Tensor, sparsity: Table, values: NDArray[Any]) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from tensorsmith.frontends.onnx.reader import load_external_data, read_model
 from tensorsmith.measure.checking import surgery
 from tensorsmith.measure.checking.accepted_inputs import sample
 from tensorsmith.measure.checking.inner_tensors import Layers, random_nodes, run_on
-from tensorsmith.measure.checking.output_check import TOLERANCES, USUAL_TOLERANCE, Report
+from tensorsmith.measure.checking.output_check import STALE, TOLERANCES, USUAL_TOLERANCE, Report
 from tensorsmith.measure.checking.references import Reference, open_reference
 from tensorsmith.measure.comparison import Arrays, Comparison, compare, is_finite
 from tensorsmith.measure.random_inputs import Shapes, with_shapes
@@ -100,10 +100,7 @@ class Check:
             if steady != fresh.keys():
                 report.notes.append("random outputs were compared in a new build, not the library")
             return False
-        report.notes.append(
-            "the library also differs from a new build of this model, so it was compiled from "
-            "other weights, with other options or by another version"
-        )
+        report.notes.append(STALE)
         return True
 
 

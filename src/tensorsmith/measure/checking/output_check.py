@@ -20,6 +20,10 @@ from tensorsmith.runtime.module import Module
 
 USUAL_TOLERANCE = 1e-4
 TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
+STALE = (
+    "the library also differs from a new build of this model, so it was compiled from other "
+    "weights, with other options or by another version"
+)
 
 
 @dataclass
@@ -57,8 +61,11 @@ class OutputCheck(ABC):
         """The peer's outputs, by our names. It may raise anything for inputs that it refuses."""
 
     def actual(self, inputs: Arrays) -> Arrays:
-        taken = {p.name for p in self.parameters}
-        return self.module.session().run({n: x for n, x in inputs.items() if n in taken})
+        return self.module.session().run(self.taken(inputs))
+
+    def taken(self, inputs: Arrays) -> Arrays:
+        """A library lacks the inputs that were fixed as constants."""
+        return {p.name: inputs[p.name] for p in self.parameters if p.name in inputs}
 
     @property
     def parameters(self) -> list[Parameter]:

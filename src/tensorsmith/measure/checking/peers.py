@@ -20,6 +20,9 @@ _CHECKS: dict[Format, str] = {
     "onnx": "model_check:Check",
     "torch": "against_eager:EagerCheck",
     "transformers": "against_transformers:TransformersCheck",
+    "tflite": "against_litert:LiteRtCheck",
+    "keras": "against_tensorflow:KerasCheck",
+    "saved_model": "against_tensorflow:SavedModelCheck",
 }
 
 

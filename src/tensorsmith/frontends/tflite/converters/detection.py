@@ -1,4 +1,4 @@
-"""TensorFlow Lite's operators that pick boxes. Their results have a fixed size, and end in zeros."""
+"""TensorFlow Lite's operators that pick boxes. Results of a fixed size end in zeros."""
 
 from __future__ import annotations
 
@@ -32,7 +32,9 @@ def _suppress(
     step: Step, boxes: Value, scores: Value, limit: Dim, overlap: Any, least: Any
 ) -> tuple[Value, Value]:
     """For each row of `scores`, the indices of `limit` boxes, and which of those are valid."""
-    kept, counts = suppress_boxes(*(movement.stack([x]) for x in (boxes, scores)), limit, overlap, least)
+    kept, counts = suppress_boxes(
+        *(movement.stack([x]) for x in (boxes, scores)), limit, overlap, least
+    )
     valid = logic.less(step.sizing.arange(0, limit, 1, INT64), ops.transpose(counts, (1, 0)))
     return logic.where(valid, _resized(movement.squeeze(kept, [0]), limit), 0), valid
 
@@ -46,7 +48,9 @@ def _non_max_suppression(step: Step) -> Any:
     overlap = step.scalar(3)
     if isinstance(overlap, float):
         overlap = float(np.nextafter(np.float32(overlap), np.float32(0)))
-    found = _suppress(step, step.input(0, 2), movement.stack([scores]), limit, overlap, step.scalar(4))
+    found = _suppress(
+        step, step.input(0, 2), movement.stack([scores]), limit, overlap, step.scalar(4)
+    )
     kept, valid = (movement.squeeze(x, [0]) for x in found)
     their_scores = [logic.where(valid, ops.gather(ops.pad(scores, [(0, 1)]), kept), 0)]
     count = reductions.sum(ops.cast(valid, INT32))
@@ -68,7 +72,9 @@ def _settings(step: Step) -> dict[str, Any]:
 def _decoded(offsets: Value, anchors: Value, settings: dict[str, Any]) -> Any:
     """Both are a centre and then sizes, each down and then across. The result is two corners."""
     offsets = narrow(offsets, 1, 0, 4) / np.array([settings[name] for name in _REALS[2:]])
-    (shift, growth), (place, size) = ([narrow(x, 1, at, 2) for at in (0, 2)] for x in (offsets, anchors))
+    (shift, growth), (place, size) = (
+        [narrow(x, 1, at, 2) for at in (0, 2)] for x in (offsets, anchors)
+    )
     centre, half = shift * size + place, 0.5 * pointwise.exp(growth) * size
     return ops.concatenate([centre - half, centre + half], 1)
 

@@ -28,7 +28,8 @@ def _window(step: Step, sizes: Sequence[Dim], kernel: Sequence[Dim]) -> Window:
     """Padding that keeps the size has its odd element at the end."""
     letters, options = "dhw"[-len(kernel) :], step.operator.options
     strides, dilations = (
-        [options.get(f"{name}_{letter}", 1) for letter in letters] for name in ("stride", "dilation")
+        [options.get(f"{name}_{letter}", 1) for letter in letters]
+        for name in ("stride", "dilation")
     )
     window = Window.over(tuple(sizes), tuple(kernel), strides, 0, dilations)
     if step["padding"] == _VALID:
@@ -53,7 +54,7 @@ def _unpadded(step: Step, rank: int) -> tuple[Value, list[Dim]]:
     """The input before a PAD, and its pads. A convolution pads for nothing."""
     x, pad = step.tensor(0), step.frame.producers.get(step.tensor(0))
     if pad and pad.name == "PAD":
-        source = Step(pad, step.frame, [one and step.frame.read(one) for one in pad.inputs])
+        source = Step(pad, step.frame, step.frame.operands(pad))
         widths = source.indices(1, 2 * rank)
         is_plain = all(isinstance(width, int) and width >= 0 for width in widths)
         is_alike = source.tensor(0).quantization == x.quantization
@@ -112,7 +113,9 @@ def _mediapipe_transposed(step: Step) -> Any:
     step = replace(step, operator=replace(step.operator, options=options))
     x, weight = step.input(0, 4), ops.transpose(step.input(1, 4), (3, 0, 1, 2))
     window = _window(step, x.shape[1:3], weight.shape[2:])
-    same = [normal(size * stride) for size, stride in zip(window.sizes, window.strides, strict=True)]
+    same = [
+        normal(size * stride) for size, stride in zip(window.sizes, window.strides, strict=True)
+    ]
     sizes = same if step["padding"] == _SAME else window.spread()
     return _spread(step, x, weight, step.bias(2, 0, 1), sizes)
 

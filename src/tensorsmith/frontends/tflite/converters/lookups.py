@@ -75,7 +75,9 @@ def _segments(step: Step) -> Any:
     x, segments = step.input(0), step.stored(1)
     reduction = _SEGMENTS.get(step.operator.name, "add")
     (count,) = step.sizes(2, 1) if step.has(2) else step.sizing.sizes(reductions.max(segments) + 1)
-    low, high = (float(np.finfo("f").min), float(np.finfo("f").max)) if x.dtype.is_float else x.dtype.limits
+    low, high = (
+        (float(np.finfo("f").min), float(np.finfo("f").max)) if x.dtype.is_float else x.dtype.limits
+    )
     first = {"add": 0, "mul": 1, "max": low, "min": high}[reduction]
     rows = step.graph.call(creation.full, (count + 1, *x.shape[segments.ndim :]), first, x.dtype)
     rows = indexing.scatter_nd(rows, _column(ops.maximum(segments, -1) + 1), x, reduction)
@@ -107,7 +109,9 @@ def _one_hot(step: Step) -> Any:
 def _on_diagonal(step: Step, diagonal: Value, rest: Any, shape: Any) -> Any:
     rows, columns = shape
     diagonal = ops.pad(diagonal, [*[(0, 0)] * (diagonal.ndim - 1), (0, rows - diagonal.shape[-1])])
-    return logic.where(step.graph.call(creation.eye, rows, columns, 0, "bool"), _column(diagonal), rest)
+    return logic.where(
+        step.graph.call(creation.eye, rows, columns, 0, "bool"), _column(diagonal), rest
+    )
 
 
 @converts("MATRIX_DIAG")

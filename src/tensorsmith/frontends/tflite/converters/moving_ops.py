@@ -143,7 +143,8 @@ def _unpack(step: Step) -> Any:
 
 
 def _parts(step: Step, x: Value, axis: int, sizes: Sequence[Dim]) -> list[Value]:
-    parts, start = [], 0
+    parts: list[Value] = []
+    start: Dim = 0
     for size in map(step.sizing.size, sizes):
         parts.append(narrow(x, axis, start, size))
         start = normal(start + size)
@@ -170,9 +171,15 @@ def _split_v(step: Step) -> Any:
 @converts("SLICE", moves=FIRST)
 def _slice(step: Step) -> Any:
     x = step.input(0)
-    for axis, (start, size) in enumerate(zip(step.sizes(1, x.ndim), step.indices(2, x.ndim), strict=True)):
+    for axis, (start, size) in enumerate(
+        zip(step.sizes(1, x.ndim), step.indices(2, x.ndim), strict=True)
+    ):
         size = step.sizing.size(select(size == -1, x.shape[axis] - start, size))
-        x = x if same_size(start, 0) and same_size(size, x.shape[axis]) else narrow(x, axis, start, size)
+        x = (
+            x
+            if same_size(start, 0) and same_size(size, x.shape[axis])
+            else narrow(x, axis, start, size)
+        )
     return x
 
 

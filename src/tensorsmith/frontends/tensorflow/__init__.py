@@ -1,0 +1,1 @@
+"""Reads Keras models and SavedModels, through TensorFlow's own converter."""
