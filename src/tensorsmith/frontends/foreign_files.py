@@ -49,7 +49,7 @@ _BY_MEMBER = {
     r"^model\.weights\.h5$": ("a Keras model", "give it the suffix .keras"),
     r"\.tflite$|^TF_LITE": ("a bundle of TensorFlow Lite models, as MediaPipe has", _UNPACK),
     r"\.npy$": ("an .npz file, which holds arrays but no graph", "pass inputs with --input"),
-    r"": ("a ZIP archive", _UNPACK),
+    r"": ("a ZIP archive, or a PyTorch checkpoint or the like that is cut short", _UNPACK),
 }
 _BY_SUFFIXES = {
     ".mlmodel .mlpackage .mlmodelc": ("a Core ML model", _SOURCE),
@@ -78,7 +78,10 @@ def refuse_foreign(path: Path, head: bytes, expected: str) -> None:
     if os.path.isdir(path):
         inside = sorted(one.name for one in path.glob("*") if one.suffix.lower() in _LISTED)
         hint = f"name the model in it, such as {path / inside[0]}" if inside else None
-        raise FileError(f"{path} is a folder with no config.json or saved_model.pb", hint=hint)
+        raise FileError(
+            f"{path} cannot be compiled: it is a folder with no config.json or saved_model.pb",
+            hint=hint,
+        )
     if not head.startswith(_MAGIC.get(suffix, b"")):
         kind = identify(head) if head else "empty"
         raise ModelError(f"{path} is not a Keras model" + (f": it is {kind}" if kind else ""))

@@ -58,7 +58,7 @@ def test_a_model_s_python_is_never_run(tmp_path, suffix):
     path, witness = tmp_path / f"a.{suffix}", tmp_path / "ran"
     code = layers.Lambda(
         lambda x, name: open(name, "w").close() or x, arguments={"name": str(witness)}
-    )  # noqa: SIM115
+    )
     for layer, what in (code, "a Lambda layer or other code"), (Own(), "its own 'Own'"):
         keras.Sequential([keras.Input((2,)), layer]).save(path)
         witness.unlink(missing_ok=True)

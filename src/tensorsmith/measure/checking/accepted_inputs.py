@@ -19,6 +19,7 @@ from tensorsmith.measure.checking.references import Reference
 from tensorsmith.measure.checking.surgery import attribute, nested
 from tensorsmith.measure.comparison import Array, Arrays, is_finite
 from tensorsmith.measure.random_inputs import is_mask, random_array, with_sizes
+from tensorsmith.runtime.abi import NARROW_DTYPES
 from tensorsmith.runtime.description import Parameter
 
 # Lengths that suit text and most networks, then ImageNet's, frames of speech, and the smallest.
@@ -28,6 +29,11 @@ _SETTINGS = 8
 _KEEP_VALUES = {"Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"}
 _KEEP_VALUES |= {"Gather", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 _TAKE_INDICES = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND"}
+# ONNX Runtime's lookups, with the positions of their indices and tables.
+_EMBEDDINGS = {
+    **dict.fromkeys(("EmbedLayerNormalization", "QEmbedLayerNormalization"), ((0, 2), (1, 4))),
+    "GatherBlockQuantized": ((1, 0),),
+}
 
 
 def sample(
@@ -96,6 +102,8 @@ def _sizes(parameter: Parameter) -> tuple[int, ...]:
 def _draw(
     p: Parameter, bound: int | None, length: int, positive: bool, random: np.random.Generator
 ) -> Array:
+    if p.dtype in NARROW_DTYPES:
+        return random_array(p, random)
     dtype, shape = as_dtype(p.dtype), _sizes(p)
     if is_mask(p):
         values = np.ones(shape)
@@ -144,6 +152,9 @@ def _indexed_tables(model: onnx.ModelProto) -> dict[str, list[_Table]]:
                 table = min(weights[data]) if node.op_type.endswith("ND") else weights[data][axis]
             for name in origins.get(node.input[1], ()):
                 tables.setdefault(name, []).append(table)
+        for at, rows in _EMBEDDINGS.get(node.op_type, ()):
+            for name in origins.get(node.input[at], ()) if node.input[rows] in weights else ():
+                tables.setdefault(name, []).append(weights[node.input[rows]][0])
         if node.op_type in _KEEP_VALUES:
             carriers = node.input if node.op_type == "Concat" else node.input[:1]
             sources = {name for carrier in carriers for name in origins.get(carrier, ())}
