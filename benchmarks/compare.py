@@ -44,9 +44,12 @@ CASES = {
 
 
 @cache
-def loaded(engine: str, path: str, folder: str, threads: int) -> tuple[Callable[[], Any], float]:
+def loaded(
+    engine: str, path: str, folder: str, threads: int, precision: str = "f32"
+) -> tuple[Callable[[], Any], float]:
     """A call of the engine, and the relative error of its result."""
-    call = ENGINES[engine](path, dict(np.load(Path(folder, "feed.npz"))), threads)
+    narrow = {"precision": precision} if engine == "OpenVINO" else {}
+    call = ENGINES[engine](path, dict(np.load(Path(folder, "feed.npz"))), threads, **narrow)
     expected = np.load(Path(folder, "expected.npy"))
     return call, compare("", call().reshape(expected.shape), expected, 0).error
 
@@ -84,7 +87,7 @@ def multiply_adds(model: Path) -> int:
     return sum(volume([*op.axis, *op.reduce_axis]) for op in products)
 
 
-def prepare(case: Case, engines: list[str], folder: Path) -> dict[str, Path]:
+def prepare(case: Case, engines: list[str], precision: str, folder: Path) -> dict[str, Path]:
     """The file that each engine loads. The inputs and the expected result are saved too."""
     from models import MODELS
 
@@ -94,7 +97,7 @@ def prepare(case: Case, engines: list[str], folder: Path) -> dict[str, Path]:
     np.save(folder / "expected.npy", ENGINES["ONNX Runtime"](str(model), feed, 1)())
     files = {engine: model for engine in engines if engine != "ncnn"}
     files["tensorsmith"] = folder / "model.so"
-    ts.compile(model).export_library(files["tensorsmith"])
+    ts.compile(model, precision=precision).export_library(files["tensorsmith"])
     if case.is_cnn and "ncnn" in engines:
         # ncnn takes one image at a time.
         single = {name: array[:1] for name, array in feed.items()}
@@ -104,20 +107,21 @@ def prepare(case: Case, engines: list[str], folder: Path) -> dict[str, Path]:
 
 
 def measure(name: str, options: argparse.Namespace, folder: Path) -> Iterator[list[Any]]:
-    files = prepare(CASES[name], options.engines, folder)
+    files = prepare(CASES[name], options.engines, options.precision, folder)
     work, peak = multiply_adds(folder / "model.onnx"), fma_peak()
     for threads in options.threads:
         times: dict[str, list[float]] = {engine: [] for engine in files}
-        peaks, error = [], math.nan
+        peaks, errors = [], {}
         setting = {"folder": str(folder), "threads": threads, "seconds": options.seconds}
+        setting["precision"] = options.precision
         with ExitStack() as stack:
             workers = {engine: stack.enter_context(Worker(__file__, threads)) for engine in files}
             for _ in range(options.rounds):
                 for engine, path in files.items():
                     result = workers[engine].ask(engine=engine, path=str(path), **setting)
                     times[engine].append(result["seconds"])
+                    errors[engine] = result["error"]
                     if engine == "tensorsmith":
-                        error = result["error"]
                         peaks.append(peak())
         cells = [
             f"{statistics.median(times[e]) * 1e3:.3g}" if e in times else ""
@@ -133,7 +137,7 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> Iterator[li
             *cells,
             *(f"{r:.2f}x" for r in ratios),
             f"{share:.0%}",
-            f"{error:.0e}",
+            *(f"{errors.get(engine, math.nan):.0e}" for engine in ("tensorsmith", "OpenVINO")),
         ]
 
 
@@ -144,6 +148,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.25, help="of timing in each round")
     parser.add_argument("--peers", nargs="+", default=list(ENGINES)[1:], choices=list(ENGINES)[1:])
+    parser.add_argument("--precision", default="f32", help="bf16 is for us and for OpenVINO")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
@@ -158,7 +163,7 @@ def main() -> None:
                 yield from measure(name, options, Path(folder))
 
     print(f"{ts.Target().processor.name}, {fma_peak()() * 2e-9:.0f} GFLOP/s a core. Times in ms.\n")
-    ratios = ["Over ONNX Runtime", "Over the fastest", "Share of peak", "Error"]
+    ratios = ["Over ONNX Runtime", "Over the fastest", "Share of peak", "Error", "OpenVINO's"]
     print_table(["Model", "Threads", *options.engines, *ratios], rows())
 
 

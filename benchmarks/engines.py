@@ -27,11 +27,11 @@ def onnxruntime(path: str, feed: Feed, threads: int) -> Callable[[], Any]:
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(path: str, feed: Feed, threads: int) -> Callable[[], Any]:
+def openvino(path: str, feed: Feed, threads: int, precision: str = "f32") -> Callable[[], Any]:
     import openvino as ov
 
     core = ov.Core()
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     request = core.compile_model(path, "CPU", settings).create_infer_request()
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 

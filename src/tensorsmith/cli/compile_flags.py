@@ -114,11 +114,11 @@ class CompileFlags:
         from tensorsmith.compiler.driver.stages import READ, Build
 
         graph = Build(options, progress, model).run(READ).graph
-        if not self.calibration:
+        if not self.quantize:
             return graph, None
         limits = self.mixed, self.max_error, self.keep
         result = quantize_flags.quantized(
-            graph, options.target, self.calibration, *limits, progress
+            graph, options.target, self.calibration or (), *limits, progress
         )
         return result.graph, result.report
 

@@ -27,7 +27,9 @@ class Precision(StrEnum):
     INT8 = "int8"
 
 
-Quantize = Annotated[Precision | None, typer.Option(help="Quantise the model, from --calibration.")]
+Quantize = Annotated[
+    Precision | None, typer.Option(help="Quantise the model. Convolutions need --calibration.")
+]
 Calibration = Annotated[
     list[Path] | None,
     typer.Option(
@@ -50,8 +52,8 @@ Keep = Annotated[
 def require_consistent(
     quantize: Quantize, calibration: Calibration, mixed: bool, max_error: MaxError, keep: Keep
 ) -> None:
-    if quantize and not calibration:
-        raise ArgumentError("--quantize needs typical inputs", hint="give --calibration DATA")
+    if quantize and not calibration and max_error is not None:
+        raise ArgumentError("--max-error needs typical inputs", hint="give --calibration DATA")
     if not quantize and (calibration or keep or not mixed or max_error is not None):
         raise ArgumentError("options for quantising are given", hint="add --quantize int8")
     if not mixed and max_error is not None:
@@ -73,7 +75,8 @@ def quantized(
     parameters = parameters_of(graph)
     files = [file for path in calibration for file in array_files(path, _SUFFIXES)]
     batches = [read_inputs([str(file)], parameters) for file in files]
+    data = batches if calibration else None
     limit = MAX_ERROR if max_error is None else max_error
     return quantize(
-        graph, batches, target, mixed=mixed, max_error=limit, keep=keep or (), progress=progress
+        graph, data, target, mixed=mixed, max_error=limit, keep=keep or (), progress=progress
     )

@@ -13,8 +13,9 @@ from tensorsmith.compiler import ops
 from tensorsmith.compiler.graph.graph import Graph, Node, Value
 from tensorsmith.compiler.graph.patterns import is_view
 from tensorsmith.compiler.graph.rewrite import rewrite, users
+from tensorsmith.compiler.ir.dtype import UINT8
 from tensorsmith.compiler.ops.logic import where
-from tensorsmith.compiler.ops.quantization import dequantize, quantize
+from tensorsmith.compiler.ops.quantization import centre, dequantize, quantize, requantize
 from tensorsmith.compiler.products.instructions import LARGEST_REACH
 from tensorsmith.measure.comparison import Arrays
 from tensorsmith.quantize.calibration import SMALLEST_SCALE, Calibration, Grid
@@ -32,7 +33,7 @@ class Rounded:
     drift: NDArray[np.float32]
 
 
-def round_weights(layer: Layer, means: NDArray[Any]) -> Rounded:
+def round_weights(layer: Layer, means: NDArray[Any] | None) -> Rounded:
     """The steps are as fine as they can be without saturating the layer's instruction."""
     weights, dot = np.ascontiguousarray(layer.weights), layer.dot
     largest = np.abs(weights).max(tuple(range(weights.ndim - 1)))
@@ -46,6 +47,7 @@ def round_weights(layer: Layer, means: NDArray[Any]) -> Rounded:
 
     *_, depth, columns = weights.shape
     errors = (levels * scales - weights).reshape(-1, depth, layer.groups, columns // layer.groups)
+    means = np.zeros(layer.groups * depth) if means is None else means
     drift = np.einsum("dgc,gd->gc", errors.sum(0), means.reshape(layer.groups, depth))
     rank = weights.ndim
     restored = levels.transpose(rank - 1, rank - 2, *range(rank - 2)) if layer.is_conv else levels
@@ -59,7 +61,9 @@ class Insertion:
         self._graph = graph
         self._layers = {layer.node: layer for layer in layers}
         self._grids = calibration.grids
-        self._weights = {layer: round_weights(layer, calibration.means[layer]) for layer in layers}
+        self._weights = {
+            layer: round_weights(layer, calibration.means.get(layer)) for layer in layers
+        }
         self._readers = users(graph)
         prefix = "/" * max(len(value.name) for value in graph.inputs)
         switched = (*layers, *self._stored_as_levels(layers))
@@ -92,7 +96,7 @@ class Insertion:
                 return None
             result = node.operator(**arguments)
             if layer is not None and layer in chosen:
-                grid, weights = self._grids[layer.input], self._weights[layer]
+                grid, weights = self._grids.get(layer.input), self._weights[layer]
                 result = either(layer, _quantized_layer(layer, arguments, grid, weights), result)
             if output in stored:
                 result = either(output, _on_grid(result, stored[output]), result)
@@ -107,8 +111,8 @@ class Insertion:
         too sensitive for it.
         """
         stored: dict[Value, Grid] = {}
-        quantized = {layer.node for layer in chosen}
-        for layer in chosen:
+        quantized = {layer.node for layer in chosen if not layer.by_rows}
+        for layer in (layer for layer in chosen if not layer.by_rows):
             value, readers = layer.input, self._readers[layer.input]
             others = [reader for reader in readers if reader not in quantized]
             if others and not (layer.is_conv and all(map(_is_addition, others))):
@@ -131,11 +135,23 @@ def _on_grid(x: Value, grid: Grid) -> Any:
     return dequantize(quantize(x, scale, zero, "uint8"), scale, zero)
 
 
-def _quantized_layer(layer: Layer, arguments: dict[str, Any], grid: Grid, rounded: Rounded) -> Any:
+def _quantized_layer(
+    layer: Layer, arguments: dict[str, Any], grid: Grid | None, rounded: Rounded
+) -> Any:
     x, weight, *bias = (value for _, value in layer.node.operator.operands(arguments))
     levels = x.graph.shared_constant(rounded.levels, weight.name)
-    x, weight = _on_grid(x, grid), dequantize(levels, rounded.scales, axis=int(not layer.is_conv))
     shift = (bias[0].data if bias else 0) - rounded.drift
+    if grid is None or layer.by_rows:
+        return _product_by_rows(x, levels) * rounded.scales + shift
+    x, weight = _on_grid(x, grid), dequantize(levels, rounded.scales, axis=int(not layer.is_conv))
     if layer.is_conv:
         return ops.conv(**{**arguments, "x": x, "weight": weight, "bias": shift})
     return x @ weight + shift
+
+
+def _product_by_rows(x: Value, levels: Value) -> Any:
+    """A row with a NaN or an infinity has that for its scale, and spoils only its own results."""
+    scale = ops.maximum(ops.max(ops.abs(x), -1, keepdims=True) / _LARGEST_LEVEL, SMALLEST_SCALE)
+    zero = np.array(_LARGEST_LEVEL + 1, np.uint8)
+    rounded = requantize(x, 1 / scale, zero, UINT8, UINT8.limits)
+    return ops.cast(centre(rounded, zero) @ centre(levels, None), x.dtype) * scale

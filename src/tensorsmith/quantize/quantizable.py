@@ -26,16 +26,21 @@ _BYTE_COST = 2.5
 _CONVERSION_COST = 4
 # How many times faster than the direct convolution Winograd's is, its transforms included.
 _WINOGRAD_GAIN = 2.2
+_DEEPEST = 1 << 16  # Longer sums could pass 32 bits.
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """A convolution or a matmul with constant weights, and the `dot` that would multiply them."""
+    """A convolution or a matmul with constant weights, and the `dot` that would multiply them.
+
+    One that goes `by_rows` finds a scale for each row of its input in each call.
+    """
 
     name: str
     node: Node
     dot: Instruction
     panel_width: int
+    by_rows: bool
 
     @property
     def input(self) -> Value:
@@ -84,7 +89,7 @@ class Layer:
         return all(per_axis(self.node.arguments[name], 2, name) == (1, 1) for name in names)
 
 
-def find_layers(graph: Graph, blocking: Blocking) -> list[Layer]:
+def find_layers(graph: Graph, blocking: Blocking, *, has_data: bool = True) -> list[Layer]:
     """In running order. A name that several would share gets a number."""
     nodes = [node for node in graph.nodes if _is_layer(node)]
     names = [node.label or node.operator.name for node in nodes]
@@ -97,7 +102,9 @@ def find_layers(graph: Graph, blocking: Blocking) -> list[Layer]:
         usable = [dot for dot in dots if dot.run == 1] if is_depthwise(node) else dots
         dot = cheapest_first(usable, estimate(depth))[0]
         unique = name if totals[name] == 1 else f"{name}#{seen[name]}"
-        layers.append(Layer(unique, node, dot, blocking.tile_bytes // FLOAT32.size))
+        # The tokens of a sequence differ too much in size for one scale.
+        by_rows = node.operator is ops.matmul and (node.inputs[0].ndim > 2 or not has_data)
+        layers.append(Layer(unique, node, dot, blocking.tile_bytes // FLOAT32.size, by_rows))
     return layers
 
 
@@ -107,7 +114,7 @@ def _is_layer(node: Node) -> bool:
     x, weight, *bias = node.inputs
     if x.dtype is not FLOAT32 or weight.data is None or any(one.data is None for one in bias):
         return False
-    is_matrix = node.operator is ops.conv or weight.ndim == 2
+    is_matrix = node.operator is ops.conv or (weight.ndim == 2 and len(weight.data) < _DEEPEST)
     return is_matrix and bool(weight.data.size and np.isfinite(weight.data).all())
 
 

@@ -8,7 +8,7 @@ from numbers import Real
 from typing import Any
 
 from tensorsmith.common.errors import ArgumentError, ModelError, UnknownNameError, UnsupportedError
-from tensorsmith.common.files import job
+from tensorsmith.common.files import FilesRead, job
 from tensorsmith.common.target import Target, as_target, runs_here, this_machine
 from tensorsmith.compiler.codegen.cache import scratch_folder
 from tensorsmith.compiler.driver.compile_model import compile  # noqa: A004
@@ -24,7 +24,7 @@ from tensorsmith.compiler.graph.rewrite import all_graphs, everywhere
 from tensorsmith.compiler.ops.quantization import centre, dequantize
 from tensorsmith.measure.comparison import Arrays, overall_errors
 from tensorsmith.quantize.batches import as_batches, hold_out
-from tensorsmith.quantize.calibration import calibrate
+from tensorsmith.quantize.calibration import Calibration, calibrate
 from tensorsmith.quantize.insertion import Insertion
 from tensorsmith.quantize.quantizable import Layer, find_layers
 from tensorsmith.quantize.ranking import rank_by_harm
@@ -47,7 +47,7 @@ class Quantized:
 @job()
 def quantize(
     model: Any,
-    calibration: Any,
+    calibration: Any = None,
     target: str | Target = "cpu",
     *,
     mixed: bool = True,
@@ -64,6 +64,7 @@ def quantize(
 
     `calibration` is typical inputs: an array, a dict of them by name, or an iterable of batches,
     each an array, a tuple or a dict. A fifth of it is held out, to measure the error on.
+    A model of matmuls, such as a transformer, can do without, and nothing is then measured.
 
     The layers named in `keep` stay float32. With `mixed`, so do those where int8 is slower, and as
     many more as bring the outputs' error within `max_error`.
@@ -76,12 +77,14 @@ def quantize(
     options = Options(target, shapes, constants, example_inputs, dynamic_shapes, plugins)
     build = Build(options, progress, model).run(READ)
     graph = simplified(build.graph)
-    layers = find_layers(graph, build.blocking)
+    layers = find_layers(graph, build.blocking, has_data=calibration is not None)
     if not layers:
         raise ModelError("the model has no float32 convolution or matmul with constant weights")
     reasons = dict.fromkeys(_named(layers, keep), "requested")
     if mixed:
         reasons = {layer: "speed" for layer in layers if layer.gain <= 0} | reasons
+    if calibration is None:
+        return _without_data(graph, layers, reasons, build.graph.files_read, target)
     batches, held_out = hold_out(as_batches(calibration, graph), graph)
     progress("compiling the float model", 0, 1)
     calibrated = calibrate(graph, layers, batches, held_out, progress)
@@ -114,15 +117,42 @@ def quantize(
         reasons |= dict.fromkeys(remaining(), "speed")
         result, module, seconds["int8"] = graph, original, seconds["float32"]
         errors = dict.fromkeys(errors, 0.0)
-    report = Report(
-        errors if held_out else dict.fromkeys(errors),
-        {"float32": _weight_bytes(graph), "int8": _weight_bytes(result)},
-        {"float32": _library_bytes(original), "int8": _library_bytes(module)},
-        seconds,
-        [_verdict(layer, reasons.get(layer)) for layer in layers],
-    )
     result.files_read = build.graph.files_read
-    return Quantized(result, module, report)
+    measured = errors if held_out else dict.fromkeys(errors), seconds
+    return _reported((graph, original), (result, module), layers, reasons, *measured)
+
+
+def _without_data(
+    graph: Graph,
+    layers: Sequence[Layer],
+    reasons: dict[Layer, str],
+    read: FilesRead,
+    target: Target,
+) -> Quantized:
+    convolutions = [layer for layer in layers if layer.is_conv and layer not in reasons]
+    chosen = [layer for layer in layers if layer.by_rows and layer not in reasons]
+    if sum(layer.gain for layer in convolutions) > max(sum(layer.gain for layer in chosen), 0):
+        raise ArgumentError("convolutions need typical inputs", hint="give --calibration DATA")
+    result = Insertion(graph, chosen, Calibration({}, {})).fixed(chosen)
+    result.files_read = read
+    before, after = ((one, compile(one, target)) for one in (graph, result))
+    reasons |= dict.fromkeys(convolutions, "no data")
+    return _reported(before, after, layers, reasons, dict.fromkeys(graph.outputs), None)
+
+
+def _reported(
+    before: tuple[Graph, CompiledModule],
+    after: tuple[Graph, CompiledModule],
+    layers: Sequence[Layer],
+    reasons: Mapping[Layer, str],
+    errors: Mapping[str, float | None],
+    seconds: Mapping[str, float] | None,
+) -> Quantized:
+    both = {"float32": before, "int8": after}
+    weights = {name: _weight_bytes(graph) for name, (graph, _) in both.items()}
+    libraries = {name: _library_bytes(module) for name, (_, module) in both.items()}
+    verdicts = [_verdict(layer, reasons.get(layer)) for layer in layers]
+    return Quantized(*after, Report(errors, weights, libraries, seconds, verdicts))
 
 
 def simplified(graph: Graph) -> Graph:

@@ -12,7 +12,7 @@ _VERSION = 1
 
 @dataclass(frozen=True)
 class Verdict:
-    """A layer's type. For float32, `reason` is "requested", "speed" or "accuracy"."""
+    """For float32, a layer's `reason` is "requested", "speed", "accuracy" or "no data"."""
 
     name: str
     operator: str
@@ -47,7 +47,7 @@ class Report:
         return "\n".join(
             [
                 f"layers   {', '.join([f'{reasons[None]} int8', *kept])}",
-                f"error    {', '.join(errors) or 'not measured: that takes a second sample'}",
+                f"error    {', '.join(errors) or 'not measured: that takes two samples'}",
                 f"weights  {_change(self.weight_bytes, 1e-6, 'MB')}",
                 f"library  {_change(self.library_bytes, 1e-6, 'MB')}",
                 f"time     {_change(self.seconds, 1e3, 'ms') if self.seconds else 'not measured'}",

@@ -33,6 +33,7 @@ def command(
     """Compile a model into a library."""
     from tensorsmith.compiler.codegen.embeddable import side_files
     from tensorsmith.compiler.driver.compile_model import compile_graph
+    from tensorsmith.compiler.driver.stages import gains_by_bf16
     from tensorsmith.frontends.formats import is_checkpoint
 
     start = time.perf_counter()
@@ -47,5 +48,7 @@ def command(
     if not quiet:
         if report:
             print(report)
+        elif not (flags.precision or flags.weights) and gains_by_bf16(source, options.target):
+            print("this processor would be faster with --precision bf16, and less accurate")
         size, seconds = format_bytes(library.stat().st_size), time.perf_counter() - start
         print(printable(f"wrote {library} ({size}) in {seconds:.1f} s"))

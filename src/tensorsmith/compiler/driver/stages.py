@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from tensorsmith.common.errors import ScheduleError, UnsupportedError
 from tensorsmith.common.target import CACHE_LINE, Target
+from tensorsmith.compiler import ops
 from tensorsmith.compiler.choices import Decisions
 from tensorsmith.compiler.codegen.describe import describe
 from tensorsmith.compiler.codegen.gpu.device_compilers import compile_device_code
@@ -35,12 +36,14 @@ from tensorsmith.compiler.graph.passes.cleanup import drop_identities, separate_
 from tensorsmith.compiler.graph.passes.constants import fold_constants
 from tensorsmith.compiler.graph.passes.dequantization import fold_quantization
 from tensorsmith.compiler.graph.passes.gelu import recognise_gelu
-from tensorsmith.compiler.graph.passes.held_weights import left_for_packing
+from tensorsmith.compiler.graph.passes.held_weights import is_large, left_for_packing
 from tensorsmith.compiler.graph.passes.integer_products import pack_integer_products
 from tensorsmith.compiler.graph.passes.packing import Blocking
 from tensorsmith.compiler.graph.passes.projections import merge_projections
 from tensorsmith.compiler.graph.passes.scales import gather_scales
+from tensorsmith.compiler.graph.patterns import is_depthwise
 from tensorsmith.compiler.graph.rewrite import all_graphs, everywhere
+from tensorsmith.compiler.ir.dtype import FLOAT32
 from tensorsmith.compiler.ir.program import Program
 from tensorsmith.compiler.ir.verify import verify
 from tensorsmith.compiler.lang.lowering.gpu.launches import split_launches
@@ -224,3 +227,11 @@ def specialised(
             kernels.append(specialise(kernel, target.processor.vector_bytes))
         advance(len(kernels), len(program.kernels))
     return replace(program, kernels=tuple(kernels), device_kernels=tuple(launched), upgrades=())
+
+
+def gains_by_bf16(graph: Graph, target: Target) -> bool:
+    """Whether it has large float32 products, and the best of its processors multiplies bf16."""
+    products = (node for node in graph.nodes if node.operator in (ops.conv, ops.matmul))
+    weights = (node.inputs[1] for node in products if not is_depthwise(node))
+    has_them = any(is_large(weight) and weight.dtype is FLOAT32 for weight in weights)
+    return has_them and not target.gpu and bool(narrow_rows_of(target.levels[-1], "bf16"))
