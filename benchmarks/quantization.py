@@ -68,7 +68,7 @@ def classifier(name: str, folder: Path) -> tuple[Feed, Results]:
     calibration, trials, model = crops(20, seed=0), crops(40, seed=1), folder / "model.onnx"
     feed = {"data": trials[:1].copy()}
     compare.pin_sizes(MODELS[name].path(), feed, model)
-    quantize(model, calibration, mixed=False).module.export_library(folder / "int8.so")
+    quantize(model, calibration).module.export_library(folder / "int8.so")
     quantize_for_onnx_runtime(model, calibration, folder / "qdq.onnx")
     quantize_for_openvino(model, calibration, folder)
 

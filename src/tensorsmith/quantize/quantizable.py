@@ -71,8 +71,8 @@ class Layer:
         given, made = _elements(self.input), _elements(self.node.outputs[0])
         conversions = (given + made) * _CONVERSION_COST
         if is_depthwise(self.node):
-            # It has no sum over channels for an instruction to take.
-            return -conversions
+            # It has no sum for an instruction to take, but spares its neighbours their floats.
+            return conversions
         rows, count = made / columns, self.weights.size
         floats = count * max(rows / (_WINOGRAD_GAIN if self._suits_winograd else 1), 4 * _BYTE_COST)
         width = self.panel_width if self.groups > 1 else 1

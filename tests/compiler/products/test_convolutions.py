@@ -85,6 +85,20 @@ def test_open_batch_and_image_size():
         assert_close(module(x), torch_conv(expected, third, pads=1, groups=32))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("batch", "weights"), [(1, None), ("n", None), (1, "f16")])
+def test_large_filters_are_transformed_in_the_call(batch, weights, tmp_path):
+    weight, graph = normal(275, 251, 3, 3).astype("float16").astype("float32"), ts.Graph()
+    graph.output("y", ops.conv(graph.input("x", (batch, 251, 15, 16)), weight, pads=1))
+    module = ts.compile(graph, weights=weights)
+    assert "winograd_conv" in module.get_source("graph")
+    for count in (0, 1, 5) if batch == "n" else (1,):
+        x = normal(count, 251, 15, 16)
+        assert_close(module(x), torch_conv(x, weight, pads=1))
+    module.export_library(tmp_path / "model.so")
+    assert (tmp_path / "model.so").stat().st_size < 1.3 * weight.nbytes
+
+
 def test_weights_given_at_the_call():
     graph = ts.Graph()
     graph.output(

@@ -10,7 +10,7 @@ from tensorsmith import ops
 from tensorsmith.common.target import PROCESSORS
 from tensorsmith.compiler.ops.quantization import centre
 from tensorsmith.compiler.products.instruction_source import intrinsic
-from tensorsmith.compiler.products.instructions import dots_of
+from tensorsmith.compiler.products.instructions import dots_of, narrow_rows_of
 
 slow = pytest.mark.slow
 DOTPROD = ts.Target("aarch64-linux-gnu", cpu="armv8-a-dotprod")
@@ -110,7 +110,9 @@ def test_sums_are_exact_in_exported_c(tmp_path):
 @pytest.mark.parametrize("cpu", [name for name in PROCESSORS if name.startswith("x86")])
 def test_gcc_knows_every_x86_instruction(cpu, tmp_path):
     processor = PROCESSORS[cpu]
-    rows = [row for row in dots_of(processor) if row.statement]
+    rows = [
+        row for row in (*dots_of(processor), *narrow_rows_of(processor, "bf16")) if row.statement
+    ]
     dots = [intrinsic(row, processor.vector_bytes // 4)[1] for row in rows]
     head = "#include <stdint.h>\n#define TS_INLINE\n"
     (tmp_path / "dots.c").write_text(head + "".join(dot.source for dot in dots))
@@ -118,7 +120,7 @@ def test_gcc_knows_every_x86_instruction(cpu, tmp_path):
     assembly = execute(command, tmp_path)
     assert "pmaddwd" in assembly
     assert ("pmaddubsw" in assembly) == (cpu != "x86-64")
-    assert ("vpdpbusd" in assembly) == ("vnni" in cpu)
+    assert ("vpdpbusd" in assembly) == any("vnni" in name for name in processor.features)
 
 
 @pytest.mark.parametrize(

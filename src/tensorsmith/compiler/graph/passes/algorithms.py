@@ -26,8 +26,8 @@ from tensorsmith.compiler.products.winograd import TILE_SIZES, transform_filters
 # Costs, in multiply-adds at full speed: of bringing one weight from memory, of transforming one
 # point of a filter, and one of a tile for one channel, on the way in or out.
 _WEIGHT_COST, _FILTER_COST, _TRANSFORM_COST = 10, 11, 12
-# With up to this many, to fetch transformed filters takes as long as to make them.
-_STREAMED_TILES = 24
+_CACHED_BYTES, _FEW_TILES = 2 << 20, 24
+# Transformed filters add at most this share to a model's weights.
 _GROWTH = 0.25
 
 
@@ -97,13 +97,23 @@ def _count(conv: Node, tile: int) -> int:
     return estimate(images, 1) * math.prod(-(-estimate(side) // tile) for side in sides)
 
 
+def _filter_bytes(conv: Node, tile: int) -> int:
+    return estimate(product(conv.inputs[1].shape[:2])) * (tile + 2) ** 2 * FLOAT32.size
+
+
+def _streams(conv: Node, tile: int) -> bool:
+    """Whether to fetch the transformed filters would take as long as to make them."""
+    return _filter_bytes(conv, tile) > _CACHED_BYTES and _count(conv, tile) <= _FEW_TILES
+
+
 def _cost(conv: Node, tile: int) -> int:
     filters, channels = map(estimate, conv.inputs[1].shape[:2])
     if not tile:
         return 9 * filters * channels * max(_count(conv, 1), _WEIGHT_COST)
-    tiles, points = _count(conv, tile), (tile + 2) ** 2
-    each = points * (tiles + _FILTER_COST)
-    return filters * channels * each + points * tiles * (filters + channels) * _TRANSFORM_COST
+    tiles = _count(conv, tile)
+    each = tiles + _FILTER_COST if _streams(conv, tile) else max(tiles, _WEIGHT_COST)
+    transforms = tiles * (filters + channels) * _TRANSFORM_COST
+    return (tile + 2) ** 2 * (filters * channels * each + transforms)
 
 
 def _worth_storing(graph: Graph, tiles: Mapping[Node, int]) -> set[Node]:
@@ -111,11 +121,6 @@ def _worth_storing(graph: Graph, tiles: Mapping[Node, int]) -> set[Node]:
     since they stay in the cache."""
     constants = {x for node in graph.nodes for x in node.inputs if x.data is not None}
     room = max(sum(x.data.nbytes for x in constants if x.data is not None) * _GROWTH, 1 << 20)
-    sizes = {
-        node: estimate(product(node.inputs[1].shape[:2])) * (tile + 2) ** 2 * FLOAT32.size
-        for node, tile in tiles.items()
-        if _count(node, tile) > _STREAMED_TILES
-    }
-    return {
-        node for node in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[node]) >= 0
-    }
+    sizes = {conv: _filter_bytes(conv, n) for conv, n in tiles.items() if not _streams(conv, n)}
+    smallest_first = sorted(sizes, key=sizes.__getitem__)
+    return {conv for conv in smallest_first if (room := room - sizes[conv]) >= 0}

@@ -147,6 +147,7 @@ def _multiply_pairs(stage: Stage, total: Sum, machine: Machine) -> None:
     stage.reorder_storage(*total.batch, total.column, total.row)
     stage.split_storage(total.column, lanes // 2)
     pairs, vectors, row, _ = stage.tile(total.row, total.column, 2, lanes // 2)
+    stage.reorder(vectors, pairs)
     stage.unroll(pairs)
     stage.unroll(vectors)
     stage.tensorize(row, *intrinsic(instruction, lanes))
