@@ -53,10 +53,13 @@ def _assemble(cases, opset):
                 element = helper.np_dtype_to_tensor_dtype(arrays[name][0].dtype)
                 inputs.append(helper.make_tensor_value_info(name, element, shape))
         results = [f"y{n}_{at}" for at in range(case.outputs)]
-        nodes.append(helper.make_node(case.op_type, names, results, **case.attributes))
+        domain, _, op_type = case.op_type.rpartition(".")
+        nodes.append(helper.make_node(op_type, names, results, domain=domain, **case.attributes))
     outputs = [onnx.ValueInfoProto(name=name) for node in nodes for name in node.output]
     graph = helper.make_graph(nodes, "cases", inputs, outputs, constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    versions = {node.domain: 1 for node in nodes} | {"": opset}
+    imports = [helper.make_opsetid(*entry) for entry in versions.items()]
+    model = helper.make_model(graph, opset_imports=imports, ir_version=10)
     runs = range(max(map(len, arrays.values()), default=1))
     feeds = [{name: given[at % len(given)] for name, given in arrays.items()} for at in runs]
     return model, feeds, [node.output for node in nodes]

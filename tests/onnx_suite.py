@@ -24,6 +24,7 @@ from onnx.backend.test.runner import Runner
 from tensorsmith import onnx_backend
 from tensorsmith.common.errors import UnsupportedError
 from tensorsmith.common.files import replacing
+from tensorsmith.frontends.onnx.narrow_types import NARROW_TYPES
 
 RECORD = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
 EXPECTED = {
@@ -35,6 +36,7 @@ EXPECTED = {
 
 _TYPES = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _ELEMENT_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in _TYPES.split()}
+_ELEMENT_TYPES |= NARROW_TYPES.keys()
 # Starting the C compiler and the linker costs more than most cases do, so they share libraries.
 _CASES_PER_LIBRARY = 24
 
@@ -65,7 +67,8 @@ def count(status):
 def cases():
     """The cases in the default domain whose inputs and outputs are tensors of the usual types."""
     # onnx generates them by running its reference code, which takes seconds.
-    saved = Path(__file__).parents[1] / ".pytest_cache" / f"onnx-{onnx.__version__}-cases.pickle"
+    name = f"onnx-{onnx.__version__}-cases-of-{len(_ELEMENT_TYPES)}-types.pickle"
+    saved = Path(__file__).parents[1] / ".pytest_cache" / name
     if not saved.exists():
         with warnings.catch_warnings(action="ignore"):
             generated = list(filter(_is_in_scope, load_model_tests(kind="node")))

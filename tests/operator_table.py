@@ -8,6 +8,7 @@ import onnx
 from onnx_suite import RECORD, count
 
 from tensorsmith.frontends.onnx import converters  # noqa: F401
+from tensorsmith.frontends.onnx.contrib import UNOFFICIAL
 from tensorsmith.frontends.onnx.function_bodies import is_expandable
 from tensorsmith.frontends.onnx.node import CONVERTERS
 from tensorsmith.frontends.onnx.validity import NEWEST_OPSET, OLDEST_OPSET
@@ -21,13 +22,13 @@ _TEMPLATE = """\
 <!-- Written by `python tests/operator_table.py`. Edit that, or tests/onnx_suite.toml. -->
 
 tensorsmith reads opsets {oldest} to {newest}, each with the meaning of its own version. Tensors hold
-bool, integers of 8 to 64 bits, float16, bfloat16, float32 or float64. Strings, complex numbers and
-the narrower types, such as float8 and int4, are refused.
+bool, integers of 8 to 64 bits, float16, bfloat16, float32, float64 or a [narrow type](#narrow-types).
+Strings and complex numbers are refused.
 
 ## Node tests
 
 The onnx {version} package has {cases:,} node tests in the default domain whose inputs and outputs
-are all tensors of bool, 8 to 64-bit integers, float16, float32 or float64. They run through
+are all tensors of bool, integers, float16, float32, float64 or a narrow type. They run through
 `tensorsmith.onnx_backend` on the CPU, at their own tolerances.
 
 | Outcome | Cases |
@@ -77,6 +78,34 @@ These add to [the general rules](arithmetic.md). [Corner cases](layers.md) have 
 | Quantised products | Sums are exact in int32: no partial sum saturates at 16 bits. |
 | Random operators | Without `seed`, each call draws anew. With it, each call gives the same numbers, on any target. The trips of a Loop always differ. |
 
+## Narrow types
+
+Integers of 2 and 4 bits and floats of 4, 6 and 8 can be cast, quantised, dequantised and moved, but
+not carried by a loop. As a library's inputs and outputs they take a byte for each element: in Python
+an array of [ml_dtypes](https://pypi.org/project/ml-dtypes/), and in C the same bytes as uint8.
+
+| Weights | Stored in |
+|---|---|
+| Integers of up to 4 bits, and DequantizePacked's Q4_0 | 4 bits, with their own scales and zero points |
+| Its Q5_0, Q8_0, Q8_1, IQ4_NL and MXFP4 | 8 bits |
+| Its other formats, narrow floats and MatMulBnb4 | The type that they are decoded to |
+
+DequantizePacked needs a constant input unless its blocks have 32 weights.
+
+## ONNX Runtime's operators
+
+The operators that ONNX Runtime's optimisers, quantisers and model builder write are
+[listed below](#operators). Each means what it does on ONNX Runtime's CPU provider.
+
+| Operator | Limits |
+|---|---|
+| Attention, MultiHeadAttention | No `do_rotary`, `past_present_share_buffer`, `cache_indirection` or output of scores |
+| GroupQueryAttention | No quantised cache, `query_seqlens` or output of scores. The cache is written anew in each call. |
+| MatMulNBits | Constant weights of 2, 4 or 8 bits. With `accuracy_level=4`, activations are rounded to int8 in the same blocks, which is faster. |
+| DynamicQuantizeLSTM | The input is rounded to 8 bits and the state is not. |
+| MoE | No third matrix, and SwiGLU only interleaved |
+| `com.microsoft.nchwc` | Refused: `ORT_ENABLE_ALL` lays float convolutions out for a processor that the file does not name. Save with `ORT_ENABLE_EXTENDED`. |
+
 ## Operators
 
 {operators}
@@ -85,13 +114,13 @@ These add to [the general rules](arithmetic.md). [Corner cases](layers.md) have 
 _DIRECT = "**Defined in tensorsmith:**"
 _EXPANDED = "**Compiled from the function that ONNX defines them by:**"
 _MISSING = "**Not supported:**"
-_FOREIGN = "**From other domains:**"
+_FOREIGN = "**From other domains, and ONNX Runtime's own:**"
 
 
 def _operators():
     groups = {_DIRECT: [], _EXPANDED: [], _FOREIGN: [], _MISSING: []}
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
-    for name in sorted(standard | {name for name in CONVERTERS if "." in name}):
+    for name in sorted(standard | {name for name in CONVERTERS if "." in name} | UNOFFICIAL):
         if name in CONVERTERS or name in CONTROL_FLOW:
             groups[_DIRECT if name in standard else _FOREIGN].append(name)
         else:

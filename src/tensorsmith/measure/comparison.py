@@ -12,6 +12,7 @@ from ml_dtypes import finfo
 from numpy.typing import NDArray
 
 from tensorsmith.compiler.ir.dtype import as_dtype
+from tensorsmith.runtime.abi import NARROW_DTYPES
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
@@ -42,6 +43,8 @@ def compare(
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         detail = f"got {describe(actual)}, expected {describe(expected)}"
         return Comparison(name, False, math.inf, detail)
+    if expected.dtype.name in NARROW_DTYPES:
+        return compare(name, actual.astype(np.float32), expected.astype(np.float32), 0)
     errors = gaps = distance(actual, expected)
     if gaps.any():
         with np.errstate(all="ignore"):
@@ -97,6 +100,9 @@ def compare_rounded(name: str, actual: Array, expected: Array) -> Comparison:
     exact = compare(name, actual, expected, 0)
     if exact.agrees or (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return exact
+    if expected.dtype.name in NARROW_DTYPES:
+        values = np.unique(np.arange(256, dtype=np.uint8).view(expected.dtype).astype(np.float32))
+        actual, expected = (values.searchsorted(x.astype(np.float32)) for x in (actual, expected))
     gaps = distance(actual, expected)
     if gaps.max() > 1 or np.count_nonzero(gaps) > 1 + gaps.size // 100:
         return exact

@@ -11,6 +11,7 @@ import numpy as np
 from tensorsmith.common.errors import ArgumentError, UnknownNameError
 from tensorsmith.compiler.ir.dtype import as_dtype
 from tensorsmith.measure.comparison import Array, Arrays
+from tensorsmith.runtime.abi import NARROW_DTYPES, numpy_dtype
 from tensorsmith.runtime.description import Parameter
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ def random_array(
 ) -> Array:
     """Floats are normal. Without a range of `integers`, bytes are taken for quantised data, and
     wider integers are 1, a valid index and a valid mask."""
+    if parameter.dtype in NARROW_DTYPES:
+        wide = np.abs(random_array(replace(parameter, dtype="float32"), random))
+        return np.asarray(2 * wide).astype(numpy_dtype(parameter.dtype))
     dtype, shape = as_dtype(parameter.dtype), parameter.shape or ()
     sizes = [size for size in shape if isinstance(size, int)]
     if len(sizes) < len(shape):

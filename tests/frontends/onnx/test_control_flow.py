@@ -217,3 +217,21 @@ def test_local_functions_take_attributes_and_call_each_other():
     """
     y, z = ts.compile(parse(text))(np.float32([-8, 8]))
     assert (y.tolist(), z.tolist()) == ([-2, 8], [-1, 8])
+
+
+def test_a_cache_that_is_not_used_may_have_any_batch():
+    module = ts.compile(
+        parse("""merged (float[batch, new] x, float[batch, old] past, bool cached) => (y) {
+            y = If (cached) <
+                then_branch = later () => (a) { a = Concat <axis = 1> (past, x) },
+                else_branch = first () => (b) { b = Neg (x) }
+            >
+        }""")
+    )
+    x, yes = floats(3, 2), np.array(True)
+    for batch in (0, 1, 3):
+        np.testing.assert_array_equal(module(x, floats(batch, 1), ~yes), -x)
+    np.testing.assert_array_equal(module(x, x, yes), np.hstack([x, x]))
+    np.testing.assert_array_equal(module(x, floats(0, 0), yes), x)
+    with pytest.raises(ts.Error, match="axis 0 of input 'past': got 1, expected 3"):
+        module(x, floats(1, 1), yes)

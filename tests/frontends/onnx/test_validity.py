@@ -67,7 +67,7 @@ def test_a_function_is_held_to_its_own_opset_and_attributes():
         ("axes", 13, "attribute 'axes', which opset 13"),
         ("axis", 11, "attribute 'axis', which the model's function .*it takes axes"),
         ("axes", 99, "the function local.f: .*opset 99"),
-        ("axes", 6, "the function local.f: .*opset 6"),
+        ("axes", 0, "the function local.f: .*opset 0"),
     ]:
         with pytest.raises(ts.Error, match=message):
             import_model(model_of(text % (name, opset)))

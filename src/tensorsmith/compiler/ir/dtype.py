@@ -32,6 +32,7 @@ class DType(str):
     is_float: bool
     is_half: bool  # float16 or bfloat16
     is_integer: bool
+    is_alias = False  # See `byte_named`.
     _scalar_name: str
 
     @cached_property
@@ -94,6 +95,17 @@ def as_dtype(spec: Any) -> DType:
     if name == "bfloat16":
         _bfloat16()  # From now on NumPy accepts the name.
     return _intern(name, 1)
+
+
+@cache
+def byte_named(name: str) -> DType:
+    """uint8 under another name, for a library's input or output that holds the bits of a type
+    which no kernel computes in."""
+    result = DType(name)
+    for field in ("kind", "bits", "lanes", "is_float", "is_half", "is_integer", "numpy"):
+        setattr(result, field, getattr(UINT8, field))
+    result.is_alias, result._scalar_name = True, UINT8
+    return result
 
 
 def _bfloat16() -> np.dtype[Any]:

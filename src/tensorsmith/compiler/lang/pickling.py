@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from tensorsmith.compiler.ir.dtype import DType, as_dtype
+from tensorsmith.compiler.ir.dtype import DType, as_dtype, byte_named
 from tensorsmith.compiler.ir.expr import Expr, Var
 from tensorsmith.compiler.ir.stmt import NOTHING, block
 from tensorsmith.compiler.lang.operations import Tensor, operations
@@ -24,7 +24,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, DType):
-            return as_dtype, (str(thing),)
+            return byte_named if thing.is_alias else as_dtype, (str(thing),)
         if thing is NOTHING:
             return block, ()
         if isinstance(thing, Tensor):

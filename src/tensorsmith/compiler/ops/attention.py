@@ -9,19 +9,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tensorsmith.compiler.ir.build import all_of, call, cast, select
+from tensorsmith.compiler.ir.build import all_of, any_of, as_index, call, cast, const, select
 from tensorsmith.compiler.ir.expr import Dim, Expr
 from tensorsmith.compiler.ir.sizes import larger, normal, same_size
+from tensorsmith.compiler.ir.stmt import verbatim
 from tensorsmith.compiler.lang.define import compute
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.ops.broadcasting import broadcast_indices, elementwise
+from tensorsmith.compiler.ops.expect import require_shape
 from tensorsmith.compiler.ops.matrix_products import matmul
 from tensorsmith.compiler.ops.movement import transpose
 from tensorsmith.compiler.ops.normalization import masked_softmax, require_broadcast
 from tensorsmith.compiler.ops.operator import operator, require, require_equal
 from tensorsmith.compiler.ops.pointwise import multiply
 from tensorsmith.compiler.ops.precision import converted, widened, working_dtype
-from tensorsmith.compiler.ops.validate import require_float, require_rank
+from tensorsmith.compiler.ops.validate import common_dtype, require_float, require_rank
 
 
 def attention(
@@ -102,6 +104,47 @@ def with_sizes(x: Tensor, shape: Sequence[Dim], what: str) -> Tensor:
     for axis, (found, wanted) in enumerate(zip(x.shape, shape, strict=True)):
         require_equal(found, wanted, f"the size of axis {axis} of {what}")
     return compute(shape, lambda *i: x[i], "checked")
+
+
+@operator
+def with_sizes_unless_empty(x: Tensor, shape: Sequence[Dim], what: str) -> Tensor:
+    """`with_sizes`, but any empty tensor stands for any other."""
+    is_empty = any_of(*(size == 0 for size in shape))
+    for axis, (found, wanted) in enumerate(zip(x.shape, shape, strict=True)):
+        message = f"the size of axis {axis} of {verbatim(what)}: got {{}}, expected {{}}"
+        require(any_of(found == wanted, is_empty), message, found, wanted)
+    return compute(shape, lambda *i: x[i], "checked")
+
+
+@operator
+def extend_cache(past: Tensor | None, new: Tensor, starts: Tensor, room: Dim) -> Tensor:
+    """For each sample, as many positions of `past` as `starts` says, then those of `new`, and
+    zeros up to `room` positions."""
+    batch, heads, length, features = new.shape
+    if past is not None:
+        common_dtype(past, new)
+        require_shape(past, (batch, heads, past.shape[2], features), "the past")
+
+    def element(b: Expr, h: Expr, s: Expr, f: Expr) -> Expr:
+        at = s - as_index(starts[b])
+        fresh = select(all_of(at >= 0, at < length), new[b, h, at, f], const(0, new.dtype))
+        if past is None:
+            return fresh
+        return select(all_of(at < 0, s < past.shape[2]), past[b, h, s, f], fresh)
+
+    return compute((batch, heads, room, features), element, "cache")
+
+
+@operator
+def slide_cache(cache: Tensor, starts: Tensor, room: Dim) -> Tensor:
+    """For each sample, `room` positions of `cache` from its one of `starts`, or zeros beyond it."""
+    batch, heads, length, features = cache.shape
+
+    def element(b: Expr, h: Expr, s: Expr, f: Expr) -> Expr:
+        at = s + as_index(starts[b])
+        return select(all_of(at >= 0, at < length), cache[b, h, at, f], const(0, cache.dtype))
+
+    return compute((batch, heads, room, features), element, "cache")
 
 
 @operator

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorsmith.common.errors import ArgumentError, ArgumentTypeError
 from tensorsmith.compiler.ir.approximations import ROUNDER
 from tensorsmith.compiler.ir.build import call, cast, const, maximum, minimum, reinterpret, select
@@ -59,17 +61,32 @@ def quantize(
     block: int = 0,
 ) -> Tensor:
     """`round(x / scale) + zero_point`, kept within the range of `dtype`. Halves round to even."""
-    require_float(x, scale)
     if not as_dtype(dtype).is_integer:
         raise ArgumentTypeError(f"quantised numbers must be integers, got {dtype}")
+    return _quantized(x, scale, zero_point, as_dtype(dtype), axis, block)
+
+
+@operator
+def quantize_to_floats(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, block: int
+) -> Tensor:
+    """`x / scale + zero_point`, which is not yet rounded."""
+    return _quantized(x, scale, zero_point, working_dtype(x.dtype), axis, block)
+
+
+def _quantized(
+    x: Tensor, scale: Tensor | None, zero: Tensor | None, dtype: DType, axis: int, block: int
+) -> Tensor:
+    require_float(x, scale)
 
     def element(*indices: Expr) -> Expr:
         value = (
             x(*indices) if scale is None else x(*indices) / _entry(scale, x, indices, axis, block)
         )
-        level = call("round", cast(working_dtype(x.dtype), value))
-        if zero_point is not None:
-            level = level + _entry(zero_point, x, indices, axis, block)
+        level = cast(working_dtype(x.dtype), value)
+        level = level if dtype.is_float else call("round", level)
+        if zero is not None:
+            level = level + _entry(zero, x, indices, axis, block)
         return cast(dtype, level)
 
     return compute(x.shape, element, "quantize")
@@ -103,9 +120,8 @@ def dequantize(
 def dequantize_weights(
     x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, block: int, rounds: bool
 ) -> Tensor:
-    """`dequantize`, where a zero point may be a float. With `rounds`, the model allows a product
-    with the result to round its activations to int8, in the same blocks."""
-    _require_integers(x, None)
+    """`dequantize`, where levels and zero points may be floats. With `rounds`, the model allows a
+    product with the result to round its activations to int8, in the same blocks."""
     return _dequantized(x, scale, zero_point, axis, block)
 
 
@@ -114,12 +130,43 @@ def _dequantized(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block
     wide = working_dtype(scale.dtype)
 
     def element(*indices: Expr) -> Expr:
-        level = cast(wide if zero is not None and zero.dtype.is_float else INT32, x(*indices))
+        level = cast(wide if x.dtype.is_float else INT32, x(*indices))
         if zero is not None:
-            level = level - _entry(zero, x, indices, axis, block)
+            entry = _entry(zero, x, indices, axis, block)
+            level = level - (cast(wide, entry) if zero.dtype.is_float else entry)
         return cast(scale.dtype, cast(wide, level) * _entry(scale, x, indices, axis, block))
 
     return compute(x.shape, element, "dequantize")
+
+
+@operator
+def round_mantissa(x: Tensor, bits: int, smallest: float, largest: float, beyond: float) -> Tensor:
+    """`x` rounded to a float with so many `bits` of mantissa, whose normal numbers reach from
+    `smallest` to `largest`. A larger one becomes `beyond`, with its sign."""
+    whole, fraction = as_dtype(f"int{x.dtype.bits}"), np.finfo(x.dtype.numpy).nmant
+
+    def element(value: Expr) -> Expr:
+        size = minimum(maximum(abs(value), smallest), 2 * largest)
+        step = reinterpret(x.dtype, reinterpret(whole, size) >> fraction << fraction) * 2.0**-bits
+        rounded = call("round", value / step) * step
+        return select(abs(rounded) > largest, select(value < 0, -beyond, beyond), rounded)
+
+    return elementwise("rounded", element, x)
+
+
+@operator
+def round_to_power(x: Tensor, mode: str, saturate: bool) -> Tensor:
+    """float32 as a power of two from -127 to 127: the one `up`, `down` or `nearest`."""
+    lowest, highest, unit = 1 << 22, 254 << 23, 1 << 23
+    carry = {"up": unit - 1, "down": 0, "nearest": unit // 2}[mode]
+
+    def element(value: Expr) -> Expr:
+        size = reinterpret(INT32, abs(value))
+        power = select(size <= lowest, 0, minimum(size, highest) + carry) & -unit
+        is_lost = size > highest + unit if saturate else (size < lowest) | (size > highest)
+        return select(is_lost, float("nan"), reinterpret(FLOAT32, maximum(power, lowest)))
+
+    return elementwise("power", element, x)
 
 
 @operator

@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 from tensorsmith.common.errors import Error, InternalError, ModelError, ShapeError, UnsupportedError
+from tensorsmith.frontends.onnx.narrow_types import Narrow
 from tensorsmith.frontends.onnx.node import Item, Node, TensorList
 from tensorsmith.frontends.onnx.scopes import subgraphs
 
@@ -121,6 +122,7 @@ def _type(item: Item) -> onnx.TypeProto:
         return onnx.helper.make_sequence_type_proto(_type(next(iter(item.items), None)))
     if item is None:
         return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else None for size in item.shape]
-    code = onnx.helper.np_dtype_to_tensor_dtype(item.dtype.numpy)
+    value, dtype = (item.value, item.type) if isinstance(item, Narrow) else (item, item.dtype)
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
     return onnx.helper.make_tensor_type_proto(code, shape)

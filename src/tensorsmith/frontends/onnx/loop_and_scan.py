@@ -13,7 +13,7 @@ from tensorsmith.compiler.ir.expr import TRUE, Dim, Var
 from tensorsmith.compiler.ir.sizes import product, same_size
 from tensorsmith.compiler.ops import movement, slicing
 from tensorsmith.compiler.ops.validate import normal_axis, require_rank
-from tensorsmith.frontends.onnx.node import Item, Node, TensorList
+from tensorsmith.frontends.onnx.node import Item, Node
 
 MOST_UNROLLED = 1024
 
@@ -150,8 +150,8 @@ def _move_axis(x: Value, source: int, destination: int) -> Value:
 
 
 def _only_tensors(items: Sequence[Item]) -> list[Value]:
-    if any(item is None or isinstance(item, TensorList) for item in items):
-        raise UnsupportedError("it can carry and stack only tensors")
+    if not all(isinstance(item, Value) for item in items):
+        raise UnsupportedError("it can carry and stack only tensors, and none of a narrow type")
     return [item for item in items if isinstance(item, Value)]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ from tensorsmith.compiler.ir.build import as_index
 from tensorsmith.compiler.ir.dtype import DType
 from tensorsmith.compiler.ir.expr import Dim
 from tensorsmith.compiler.ir.sizes import static_shape
+from tensorsmith.frontends.onnx.narrow_types import Narrow, NarrowType
 from tensorsmith.frontends.onnx.reader import element_type, read_sparse_tensor, read_tensor
 
 _REQUIRED: Any = object()
@@ -43,7 +45,7 @@ class TensorList:
 
 
 # None is an omitted input, or an optional that is empty.
-Item: TypeAlias = Value | TensorList | None
+Item: TypeAlias = Value | Narrow | TensorList | None
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,12 @@ class Node:
         item = self.items[position] if position < len(self.items) else None
         if isinstance(item, TensorList):
             raise ModelError(f"input {position} is a sequence, expected a tensor")
-        return item
+        return item.value if isinstance(item, Narrow) else item
+
+    def narrow_type(self, position: int) -> NarrowType | None:
+        """The type of an input whose values are held in a wider one."""
+        item = self.items[position] if position < len(self.items) else None
+        return item.type if isinstance(item, Narrow) else None
 
     def sequence(self, position: int) -> tuple[Value, ...]:
         item = self.items[position]
@@ -97,6 +104,13 @@ class Node:
         if value is not None and data is None:
             cause = f"{self.proto.input[position]!r} must be known when compiling"
             raise ConstantNeededError(cause, tuple(self.region.model_inputs(value)))
+        return data
+
+    def constant(self, position: int) -> NDArray[Any]:
+        """The same of a required one."""
+        data = self.known(position)
+        if data is None:
+            raise ModelError(f"input {position} is missing")
         return data
 
     def integers(self, name: str, position: int, since: int) -> list[int] | None:
@@ -139,6 +153,13 @@ class Node:
             if one.strings:
                 found[one.name] = [text.decode(errors="replace") for text in one.strings]
         return found
+
+    def with_attributes(self, **given: Any) -> Node:
+        """A copy in which those `given` hide its own."""
+        proto = copy.copy(self.proto)
+        for name, value in given.items():
+            proto.attribute.insert(0, onnx.helper.make_attribute(name, value))
+        return replace(self, proto=proto)
 
     def flag(self, name: str, default: bool = False) -> bool:
         return bool(self.attribute(name, default))

@@ -15,6 +15,7 @@ from tensorsmith.common.errors import ArgumentTypeError, ModelError, Unsupported
 from tensorsmith.common.files import StrPath, identify, open_file
 from tensorsmith.compiler.ir.dtype import DType, as_dtype
 from tensorsmith.frontends.onnx import external
+from tensorsmith.frontends.onnx.narrow_types import NARROW_TYPES
 
 _MOST_SPARSE_BYTES = 1 << 30
 
@@ -58,9 +59,13 @@ def element_type(code: int) -> DType:
         raise UnsupportedError(f"the element type {name} is not supported") from None
 
 
+def numpy_type(code: int) -> np.dtype[Any]:
+    return (NARROW_TYPES.get(code) or element_type(code)).numpy
+
+
 def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> NDArray[Any]:
     """The contents of `tensor`. External data is looked for in `folder`."""
-    dtype = element_type(tensor.data_type).numpy
+    dtype = numpy_type(tensor.data_type)
     if any(size < 0 for size in tensor.dims):
         raise ModelError(f"the tensor {tensor.name!r} has a negative size")
     if tensor.data_location == onnx.TensorProto.EXTERNAL:
@@ -79,7 +84,8 @@ def _external(tensor: onnx.TensorProto, dtype: np.dtype[Any], folder: Path | Non
     if not info.get("offset", "0").isdecimal():
         raise external.refusal(tensor, f"at the invalid offset {info['offset']!r}")
     shape, offset = tuple(tensor.dims), int(info.get("offset", "0"))
-    needed = math.prod(shape) * dtype.itemsize
+    narrow = NARROW_TYPES.get(tensor.data_type)
+    needed = -(-math.prod(shape) * (narrow.info.bits if narrow else 8 * dtype.itemsize) // 8)
     if info.get("length", str(needed)) != str(needed):
         cause = f"with length {info['length']} where its shape needs {needed}"
         raise external.refusal(tensor, cause)
@@ -90,6 +96,10 @@ def _external(tensor: onnx.TensorProto, dtype: np.dtype[Any], folder: Path | Non
             cause = f"which is cut short: it has {size:,} of {offset + needed:,} bytes"
             raise external.refusal(tensor, cause)
         file.seek(offset)
+        if narrow:
+            packed = onnx.TensorProto(dims=shape, data_type=tensor.data_type)
+            packed.raw_data = file.read(needed)
+            return onnx.numpy_helper.to_array(packed)
         return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
 
 

@@ -71,6 +71,16 @@ class Scope:
         self.last_use = {name: place for place, at in enumerate(order) for name in reads[at]}
         self.last_use.update(dict.fromkeys(self.outputs, len(order)))
 
+    def read_on_one_side(self) -> set[str]:
+        """The names that nothing reads but one side of an If."""
+        always, sometimes = set(self.outputs), set[str]()
+        for node in self.nodes:
+            sides = subgraphs(node) if node.op_type == "If" else []
+            reads = [set(_captures(node, side, 0)) for side in sides] or [set(_reads(node))]
+            always.update(node.input, set.intersection(*reads))
+            sometimes.update(*reads)
+        return sometimes - always
+
     def owner(self, name: str) -> Scope:
         """The scope that defines `name`."""
         if name in self._defined:
@@ -95,16 +105,18 @@ def _initializers(
 
 def _reads(node: onnx.NodeProto, depth: int = 0) -> list[str]:
     """The names that `node` takes from outside, also in its subgraphs."""
-    names = list(filter(None, node.input))
-    for graph in subgraphs(node):
-        if depth >= MOST_NESTING:
-            with originating_in(origin(node)):
-                raise UnsupportedError(f"control flow is nested more than {MOST_NESTING} deep")
-        own = {*_names(graph.input), *_initializers(graph)}
-        own.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in _reads(inner, depth + 1)]
-        names += [name for name in (*used, *_names(graph.output)) if name not in own]
-    return names
+    captured = (name for graph in subgraphs(node) for name in _captures(node, graph, depth))
+    return [*filter(None, node.input), *captured]
+
+
+def _captures(node: onnx.NodeProto, graph: onnx.GraphProto, depth: int) -> list[str]:
+    if depth >= MOST_NESTING:
+        with originating_in(origin(node)):
+            raise UnsupportedError(f"control flow is nested more than {MOST_NESTING} deep")
+    own = {*_names(graph.input), *_initializers(graph)}
+    own.update(name for inner in graph.node for name in inner.output)
+    used = [name for inner in graph.node for name in _reads(inner, depth + 1)]
+    return [name for name in (*used, *_names(graph.output)) if name not in own]
 
 
 def _running_order(nodes: Sequence[onnx.NodeProto], sources: Sequence[Sequence[int]]) -> list[int]:

@@ -14,12 +14,12 @@ import onnx
 
 from tensorsmith.common.errors import ArgumentTypeError, ModelError, UnsupportedError
 from tensorsmith.compiler.graph.graph import Value
-from tensorsmith.compiler.ir.dtype import DType
 from tensorsmith.frontends.onnx.function_bodies import find_schema
+from tensorsmith.frontends.onnx.narrow_types import Narrow, NarrowType
 from tensorsmith.frontends.onnx.node import Node
 
 # Those whose operators the converters were written for.
-OLDEST_OPSET, NEWEST_OPSET = 7, 29
+OLDEST_OPSET, NEWEST_OPSET = 1, 29
 _NEWEST_IR_VERSION = 14
 # ONNX Runtime has these in every opset, as ONNX later defined them, and its tools write them so.
 _AHEAD_OF_THEIR_OPSET = {"LayerNormalization": 17, "ThresholdedRelu": 10}
@@ -34,6 +34,7 @@ class _Signature:
     inputs: Sequence[tuple[Collection[str], str | None]]
     input_counts: range
     most_outputs: int
+    output_group: str
     attributes: Mapping[str, onnx.AttributeProto.AttributeType]
 
 
@@ -44,10 +45,7 @@ def check_ir_version(version: int) -> None:
 
 def check_opset(opset: int) -> None:
     if opset < OLDEST_OPSET:
-        raise UnsupportedError(
-            f"the model uses opset {opset}, and the oldest supported is {OLDEST_OPSET}",
-            hint="convert it with onnx.version_converter",
-        )
+        raise ModelError(f"the model uses opset {opset}, and the first is {OLDEST_OPSET}")
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
             f"the model uses opset {opset}, and the newest that onnx {onnx.__version__} defines "
@@ -91,14 +89,26 @@ def check_attributes(node: onnx.NodeProto, known: Collection[str], authority: st
 def check_types(node: Node) -> None:
     """For a standard operator. Types that a later opset admits have a meaning, so they pass."""
     name = node.proto.op_type
-    dtypes = [x.dtype if isinstance(x, Value) else None for x in node.items]
+    dtypes = [
+        x.type.name if isinstance(x, Narrow) else x.dtype if isinstance(x, Value) else None
+        for x in node.items
+    ]
     fault = _type_fault(_signature(name, node.opset), dtypes)
     if fault and _type_fault(_signature(name, NEWEST_OPSET), dtypes):
         raise ArgumentTypeError(f"{fault}, which opset {node.opset} does not allow")
 
 
-def _type_fault(signature: _Signature, dtypes: Sequence[DType | None]) -> str | None:
-    groups: dict[str, DType] = {}
+def narrow_result(node: Node) -> NarrowType | None:
+    """For a standard operator: the narrow type that its outputs share with an input."""
+    signature = _signature(node.proto.op_type, node.opset)
+    alike = (
+        at for at, (_, group) in enumerate(signature.inputs) if group == signature.output_group
+    )
+    return next(filter(None, map(node.narrow_type, alike)), None)
+
+
+def _type_fault(signature: _Signature, dtypes: Sequence[str | None]) -> str | None:
+    groups: dict[str, str] = {}
     for at, dtype in enumerate(dtypes):
         if dtype is None:
             continue
@@ -131,5 +141,6 @@ def _signature(op_type: str, opset: int) -> _Signature:
         [(x.types, x.type_str if x.is_homogeneous else None) for x in schema.inputs],
         range(schema.min_input, schema.max_input + 1),
         schema.max_output,
+        schema.outputs[0].type_str,
         {name: attribute.type.value for name, attribute in schema.attributes.items()},
     )

@@ -7,7 +7,7 @@ side then walks on through the nodes that follow, until the ranks of both agree 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -28,11 +28,16 @@ from tensorsmith.compiler.graph.control_flow import Region
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.build import as_condition
 from tensorsmith.compiler.ir.expr import Const, Expr
+from tensorsmith.compiler.ir.sizes import Shape
 from tensorsmith.compiler.ir.stmt import Check, verbatim
+from tensorsmith.compiler.ops.attention import with_sizes_unless_empty
 from tensorsmith.frontends.onnx import function_bodies, loop_and_scan, validity
+from tensorsmith.frontends.onnx.contrib import UNOFFICIAL
 from tensorsmith.frontends.onnx.expansion import Expansion, FunctionKey, require_depth, require_room
 from tensorsmith.frontends.onnx.function_bodies import is_expandable
+from tensorsmith.frontends.onnx.narrow_types import Narrow, constant
 from tensorsmith.frontends.onnx.node import CONVERTERS, ConstantNeededError, Item, Node, TensorList
+from tensorsmith.frontends.onnx.old_opsets import FIRST_MODERN_OPSET, upgraded
 from tensorsmith.frontends.onnx.reader import read_initializer
 from tensorsmith.frontends.onnx.scopes import Scope, label, origin
 from tensorsmith.frontends.plugins import Plugin, Plugins, apply_plugin
@@ -52,6 +57,8 @@ class Model:
     folder: Path | None
     functions: Mapping[FunctionKey, onnx.FunctionProto]
     plugins: Plugins
+    # The shapes that some inputs are held to only where they are read.
+    late_shapes: dict[Key, Shape] = field(default_factory=dict)
 
     @cached_property
     def expansion(self) -> Expansion:
@@ -110,9 +117,11 @@ class Walker:
         while walker and key not in walker._values:
             walker = walker._outer
         if walker:
-            return _each(walker._values[key], self._region.capture)
+            item = _each(walker._values[key], self._region.capture)
+            shape = self._model.late_shapes.get(key)
+            return with_sizes_unless_empty(item, shape, f"input {name!r}") if shape else item
         data = read_initializer(key[0].initializers[name], self._model.folder)
-        self._values[key] = value = self._region.graph.shared_constant(data, name)
+        self._values[key] = value = constant(self._region.graph, data, name)
         return value
 
     def _enter(self, scope: Scope, inputs: Mapping[str, Item]) -> None:
@@ -145,6 +154,7 @@ class Walker:
         is_direct = name in CONVERTERS or name in CONTROL_FLOW
         plugin = None if is_direct else self._model.plugin(proto, node.opset)
         is_standard = not plugin and not function_bodies.standard(proto.domain)
+        is_standard &= name not in UNOFFICIAL
         if is_standard:
             validity.check_node(proto, node.opset)
         if name == "If":
@@ -155,9 +165,12 @@ class Walker:
             )
         elif name in CONVERTERS:
             with function_bodies.diagnosing(node):
-                result = CONVERTERS[name](node)
+                is_old = is_standard and node.opset < FIRST_MODERN_OPSET
+                result = CONVERTERS[name](upgraded(node) if is_old else node)
             if is_standard:
                 validity.check_types(node)  # Where a converter objects too, it says more.
+                if isinstance(result, Value) and (narrow := validity.narrow_result(node)):
+                    result = Narrow(result, narrow)
             if isinstance(result, onnx.FunctionProto):
                 self._call(scope, node, result)
             else:
@@ -286,12 +299,17 @@ def _walk_until_alike(sides: Sequence[Walker]) -> tuple[Walker, str] | None:
 
 
 def _tensors(item: Item) -> tuple[Value, ...]:
+    if isinstance(item, Narrow):
+        return (item.value,)
     return item.items if isinstance(item, TensorList) else (item,) if item else ()
 
 
 def _kinds(items: Mapping[Key, Item]) -> dict[Key, Any]:
     return {
-        key: (type(item), [(x.dtype, x.ndim) for x in _tensors(item)])
+        key: (
+            item.type if isinstance(item, Narrow) else type(item),
+            [(x.dtype, x.ndim) for x in _tensors(item)],
+        )
         for key, item in items.items()
     }
 
@@ -299,4 +317,6 @@ def _kinds(items: Mapping[Key, Item]) -> dict[Key, Any]:
 def _each(item: Item, function: Callable[[Value], Value]) -> Item:
     if isinstance(item, TensorList):
         return TensorList(tuple(map(function, item.items)))
+    if isinstance(item, Narrow):
+        return Narrow(function(item.value), item.type)
     return item and function(item)

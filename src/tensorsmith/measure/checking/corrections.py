@@ -19,6 +19,8 @@ def corrections(opset: int) -> list[type[OpRun]]:
         found.append(BatchNormalization)
     if opset < 13:
         found += [_on_rows(name, row) for name, row in _ROW_FUNCTIONS.items()]
+    if opset < 7:
+        found += [_from_axis(name, pairs) for name, pairs in _PAIR_FUNCTIONS.items()]
     return found
 
 
@@ -50,6 +52,33 @@ def _on_rows(name: str, function: Callable[[Array], Array]) -> type[OpRun]:
         axis: Any = attribute(self.onnx_node, "axis", 1)
         rows = x.reshape(np.prod(x.shape[:axis], dtype=int), -1)
         return (function(rows).reshape(x.shape).astype(x.dtype),)
+
+    return type(name, (OpRun,), {"_run": run})
+
+
+_PAIR_FUNCTIONS: dict[str, Callable[[Array, Array], Array]] = {
+    "Add": np.add,
+    "And": np.logical_and,
+    "Div": lambda a, b: (a / b).astype(a.dtype),
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "Less": np.less,
+    "Mul": np.multiply,
+    "Or": np.logical_or,
+    "Pow": np.power,
+    "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "Sub": np.subtract,
+    "Xor": np.logical_xor,
+}
+
+
+def _from_axis(name: str, function: Callable[[Array, Array], Array]) -> type[OpRun]:
+    """Before opset 7 the second operand starts at `axis`, and slopes run along the channels."""
+
+    def run(self: OpRun, a: Array, b: Array, **_: Any) -> tuple[Array]:
+        usual = 1 if name == "PRelu" and b.ndim == 1 else a.ndim - b.ndim
+        axis: Any = attribute(self.onnx_node, "axis", usual)
+        return (np.asarray(function(a, b.reshape(b.shape + (1,) * (a.ndim - axis - b.ndim)))),)
 
     return type(name, (OpRun,), {"_run": run})
 

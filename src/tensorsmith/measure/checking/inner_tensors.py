@@ -9,13 +9,28 @@ import onnx
 from tensorsmith.frontends.onnx.scopes import origin
 from tensorsmith.measure.checking import surgery
 from tensorsmith.measure.checking.references import Reference
-from tensorsmith.measure.comparison import Arrays, Comparison, compare, compare_rounded
+from tensorsmith.measure.comparison import Array, Arrays, Comparison, compare, compare_rounded
 from tensorsmith.measure.first_difference import first_difference
 from tensorsmith.runtime.module import Module
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomUniform"}
 _RANDOM |= {"RandomNormalLike", "RandomUniformLike"}
-_QUANTISING = {"DynamicQuantizeLinear", "QuantizeLinear", "QLinearConv", "QLinearMatMul"}
+_QUANTISING = {"DynamicQuantizeLinear", "QuantizeLinear"}
+# One step of one activation, as a share of a product's result.
+_ROUNDED_PRODUCT = 1e-2
+
+
+def _quantises(node: onnx.NodeProto) -> bool:
+    if node.op_type == "QGemm":
+        return any(node.input[7:])
+    return node.op_type in _QUANTISING or node.op_type.startswith("QLinear")
+
+
+def _rounds_inside(node: onnx.NodeProto) -> bool:
+    """Whether it gives floats, from activations that it rounds to 8 bits."""
+    if node.op_type == "MatMulNBits":
+        return surgery.attribute(node, "accuracy_level") == 4
+    return node.op_type in ("DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 
 
 def random_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -60,8 +75,9 @@ class Layers:
         self._expected = reference.tensors(self._producers, inputs)
         drawing = list(random_nodes(model))
         self._drawn = {name for node in drawing for name in node.output}
-        self._rounded = {node.output[0] for node in self._nodes if node.op_type in _QUANTISING}
-        self._lasting = {info.name for info in model.graph.output} | self._rounded
+        self._rounded = {node.output[0] for node in self._nodes if _quantises(node)}
+        self._coarse = {x for node in filter(_rounds_inside, self._nodes) for x in node.output if x}
+        self._lasting = {info.name for info in model.graph.output} | self._rounded | self._coarse
         self.notes: list[str] = []
         if drawing:
             more = f" and {len(drawing) - 1} more" if drawing[1:] else ""
@@ -73,6 +89,11 @@ class Layers:
             self.notes.append(
                 "rounding magnifies tiny differences, so each quantised tensor was compared "
                 "to within one step and then taken from the reference"
+            )
+        if self._coarse:
+            self.notes.append(
+                "each product that rounds its activations to 8 bits was compared to within "
+                f"{_ROUNDED_PRODUCT:g} and then taken from the reference"
             )
 
     def outputs(self) -> list[Comparison]:
@@ -94,15 +115,16 @@ class Layers:
         if not shown:
             return []
         probe = surgery.exposing(self._model, shown)
-        excused = self._drawn | self._rounded
+        excused = self._drawn | self._rounded | self._coarse
         pinned = surgery.pin(probe, {n: x for n, x in self._expected.items() if n in excused})
         actual = run_on(self._build(probe), self._inputs | pinned)
-        return [
-            compare_rounded(name, actual[name], self._expected[name])
-            if name in self._rounded
-            else compare(name, actual[name], self._expected[name], self._tolerance)
-            for name in shown
-        ]
+        return [self._judged(name, actual[name]) for name in shown]
+
+    def _judged(self, name: str, actual: Array) -> Comparison:
+        if name in self._rounded:
+            return compare_rounded(name, actual, self._expected[name])
+        least = _ROUNDED_PRODUCT if name in self._coarse else 0
+        return compare(name, actual, self._expected[name], max(self._tolerance, least))
 
 
 def run_on(module: Module, inputs: Arrays) -> Arrays:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from tensorsmith.common.errors import ArgumentError, Error, UnknownNameError
+from tensorsmith.frontends.onnx.class_names import only_numbers
 from tensorsmith.frontends.onnx.from_onnx import typed_constant
 from tensorsmith.frontends.onnx.reader import load_external_data, read_model
 from tensorsmith.measure.checking import surgery
@@ -30,7 +31,10 @@ class Check:
 
     def __init__(self, path: Path, build: Build, library: Module | None = None) -> None:
         self._path, self._build, self._has_library = path, build, library is not None
-        self._model = read_model(path)
+        self._model, _ = only_numbers(original := read_model(path))
+        self._is_rewritten = self._model is not original
+        if self._is_rewritten:
+            load_external_data(self._model, path.parent)
         self._module = library or build(path)
         function = self._module[self._module.entry_name]
         self.parameters = function.inputs
@@ -56,7 +60,7 @@ class Check:
     ) -> Report:
         """Compare on `given`, and on random values for the other inputs."""
         tolerance = _tolerance(self._model) if tolerance is None else tolerance
-        reference = open_reference(self._model, self._path)
+        reference = open_reference(self._model, None if self._is_rewritten else self._path)
         parameters = self._parameters(given, shapes)
         inputs, expected = sample(self._model, parameters, given, reference, seed)
         actual = run_on(self._module, inputs)
@@ -89,7 +93,12 @@ class Check:
                 f"the model has the input {fixed[0]!r}, and the library does not",
                 hint="give the --constant that it was compiled with",
             )
-        return [p for name, p in taken.items() if name in required]
+        implied = surgery.implied_sizes(self._model)
+        return [
+            replace(p, shape=tuple(implied.get(str(size), size) for size in p.shape or ()))
+            for name, p in taken.items()
+            if name in required
+        ]
 
     def _is_stale(self, report: Report, actual: Arrays) -> bool:
         """Layers are compared in a new build, which speaks only for a library that it matches."""

@@ -15,10 +15,11 @@ from onnx.reference.op_run import OpRun
 
 from tensorsmith.common.errors import ExecutionError, UnsupportedError
 from tensorsmith.frontends.onnx.function_bodies import opset_versions
+from tensorsmith.frontends.onnx.narrow_types import NARROW_TYPES
 from tensorsmith.frontends.onnx.reader import load_external_data
 from tensorsmith.frontends.onnx.scopes import origin
 from tensorsmith.measure.checking.corrections import corrections
-from tensorsmith.measure.checking.surgery import exposing
+from tensorsmith.measure.checking.surgery import attribute, exposing, required_inputs
 from tensorsmith.measure.comparison import Array, Arrays
 
 
@@ -71,6 +72,8 @@ class OnnxRuntime(Reference):
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
+        if _shows_narrow_types(self._model):
+            raise UnsupportedError("NumPy cannot carry its narrow types")
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         # Its fusions change the results of quantised models, and hide tensors.
@@ -79,6 +82,8 @@ class OnnxRuntime(Reference):
         return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
 
     def stand_in(self, inputs: Arrays) -> tuple[Reference, str] | None:
+        if _makes_narrow_types(self._model):
+            return OnnxReference(self._model), f"{self.name} cannot show tensors of narrow types"
         suspects = [node for node in self._model.graph.node if node.op_type in _FAULTS]
         read = dict.fromkeys(name for node in suspects for name in node.input if name)
         values = self.tensors(read, inputs) if read else {}
@@ -86,8 +91,30 @@ class OnnxRuntime(Reference):
             fault, applies = _FAULTS[node.op_type]
             if applies([values[name] for name in node.input if name]):
                 note = f"{self.name} is not trusted: on {origin(node)} it {fault}"
-                return OnnxReference(self._model), note
+                try:
+                    return OnnxReference(self._model), note
+                except UnsupportedError:
+                    # Nothing else has its own operators.
+                    return (
+                        self,
+                        f"{self.name} may be the one at fault: on {origin(node)} it {fault}",
+                    )
         return None
+
+
+def _shows_narrow_types(model: onnx.ModelProto) -> bool:
+    """Whether an input or an output that a caller sees has one."""
+    infos = (*required_inputs(model), *model.graph.output)
+    return any(info.type.tensor_type.elem_type in NARROW_TYPES for info in infos)
+
+
+def _makes_narrow_types(model: onnx.ModelProto) -> bool:
+    zeros = {x.name for x in model.graph.initializer if x.data_type in NARROW_TYPES}
+    return any(
+        attribute(node, "to", attribute(node, "output_dtype")) in NARROW_TYPES
+        or (node.op_type == "QuantizeLinear" and not zeros.isdisjoint(node.input))
+        for node in model.graph.node
+    )
 
 
 _FAULTS: dict[str, tuple[str, Callable[[list[Array]], Any]]] = {

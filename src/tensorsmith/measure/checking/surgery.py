@@ -21,6 +21,19 @@ def required_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [info for info in model.graph.input if info.name not in weights]
 
 
+def implied_sizes(model: onnx.ModelProto) -> dict[str, int]:
+    """Named sizes that can have only one value. Some decoders leave the width of a head open."""
+    infos = (*model.graph.input, *model.graph.value_info)
+    last = {x.name: dim for x in infos for dim in x.type.tensor_type.shape.dim[-1:]}
+    sizes = {}
+    for node in model.graph.node:
+        if node.op_type == "GroupQueryAttention" and node.input[3] in last:
+            name, joined = last[node.input[3]].dim_param, last.get(node.output[0])
+            if name and joined and joined.dim_value:
+                sizes[name] = joined.dim_value // int(str(attribute(node, "num_heads")))
+    return sizes
+
+
 def nested(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """`nodes`, and those in their branches and bodies."""
     for node in nodes:

@@ -8,6 +8,7 @@ from tensorsmith.common.errors import ModelError, ShapeError
 from tensorsmith.compiler import ops
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.dtype import promote
+from tensorsmith.compiler.ir.expr import Dim
 from tensorsmith.compiler.ir.sizes import different_size
 from tensorsmith.compiler.ops.attention import (
     attend,
@@ -29,16 +30,23 @@ def _by_head(node: Node, position: int, attribute: str) -> Any:
     if x.ndim != 3:
         require_rank(x, f"the input {node.proto.input[position]!r}", 4)
         return x
-    if (heads := node.attribute(attribute)) < 1:
-        raise ModelError(f"{attribute} must be positive, got {heads}")
+    return split_heads(x, node.attribute(attribute))
+
+
+def split_heads(x: Value, heads: Dim) -> Any:
+    require_rank(x, "an input of attention", 3)
+    if isinstance(heads, int) and heads < 1:
+        raise ModelError(f"the number of heads must be positive, got {heads}")
     return ops.transpose(ops.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), (0, 2, 1, 3))
 
 
-def _shaped_as_input(node: Node, y: Value) -> Any:
-    if node.input(0).ndim != 3:
-        return y
+def join_heads(y: Value) -> Any:
     batch, heads, length, features = y.shape
     return ops.reshape(ops.transpose(y, (0, 2, 1, 3)), (batch, length, heads * features))
+
+
+def _shaped_as_input(node: Node, y: Value) -> Any:
+    return join_heads(y) if node.input(0).ndim == 3 else y
 
 
 @converts("Attention")

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith.common.errors import ModelError
+from tensorsmith.common.errors import ArgumentTypeError, ModelError
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ops import activations, logic, pointwise
 from tensorsmith.compiler.ops.precision import converted, widened
+from tensorsmith.frontends.onnx.narrow_types import NARROW_TYPES
 from tensorsmith.frontends.onnx.node import Node, converts, maps
 from tensorsmith.frontends.onnx.reader import element_type
 
@@ -66,7 +67,6 @@ _DIRECT = {
         "Mul": pointwise.multiply,
         "Or": logic.bitwise_or,
         "PRelu": activations.leaky_relu,
-        "Sub": pointwise.subtract,
         "Xor": logic.bitwise_xor,
     },
     3: {"Where": logic.where},
@@ -132,17 +132,25 @@ def _erf(node: Node) -> Any:
     return pointwise.cast(pointwise.erf(pointwise.cast(x, "float64")), x.dtype)
 
 
-@converts("Cast")
+@converts("Cast", "CastLike")
 def _cast(node: Node) -> Any:
-    return pointwise.cast(node.input(0), element_type(node.attribute("to")))
-
-
-maps("CastLike", lambda x, like: pointwise.cast(x, like.dtype), 2)
+    x, code = node.input(0), node.attribute("to") if node.proto.op_type == "Cast" else None
+    if narrow := node.narrow_type(1) if code is None else NARROW_TYPES.get(code):
+        saturate = node.flag("saturate", True) or narrow.info.bits < 8
+        return narrow.cast(x, saturate=saturate, mode=node.attribute("round_mode", "up"))
+    # One that changes nothing is no place for a formula to round.
+    return converted(x, node.input(1).dtype if code is None else element_type(code))
 
 
 @converts("BitCast")
 def _bit_cast(node: Node) -> Any:
-    return pointwise.bitcast(node.input(0), element_type(node.attribute("to")))
+    x, code, source = node.input(0), node.attribute("to"), node.narrow_type(0)
+    target = NARROW_TYPES.get(code)
+    bits = source.info.bits if source else x.dtype.bits
+    if (source or target) and bits != (target.info.bits if target else element_type(code).bits):
+        raise ArgumentTypeError(f"the type to cast to does not have the input's {bits} bits")
+    x = source.to_bits(x) if source else x
+    return target.from_bits(x) if target else pointwise.bitcast(x, element_type(code))
 
 
 @converts("Clip")

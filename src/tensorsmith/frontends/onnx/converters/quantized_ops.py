@@ -1,37 +1,26 @@
-"""ONNX's quantised operators. Products are summed exactly, in int32.
-
-ONNX Runtime's quantiser writes others between them, in the domain com.microsoft. Each of those is a
-standard operator between dequantisation and quantisation, which the graph then folds.
-"""
+"""ONNX's quantised operators. Products are summed exactly, in int32."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from tensorsmith.common.errors import ModelError, UnsupportedError
+from tensorsmith.common.errors import ModelError
 from tensorsmith.compiler import ops
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.dtype import FLOAT32, UINT8, DType
-from tensorsmith.compiler.ops.precision import converted
-from tensorsmith.compiler.ops.quantization import centre, dequantize, fit_range, quantize
+from tensorsmith.compiler.ops.precision import converted, widened
+from tensorsmith.compiler.ops.quantization import (
+    centre,
+    dequantize,
+    dequantize_weights,
+    fit_range,
+    quantize,
+    quantize_to_floats,
+)
 from tensorsmith.frontends.onnx.converters.convs_and_pools import convolution_attributes
-from tensorsmith.frontends.onnx.node import CONVERTERS, Node, converts
+from tensorsmith.frontends.onnx.narrow_types import NARROW_TYPES, Narrow
+from tensorsmith.frontends.onnx.node import Node, converts
 from tensorsmith.frontends.onnx.reader import element_type
-from tensorsmith.frontends.onnx.validity import check_attributes
-
-_OPSET = 13
-_WINDOW = "auto_pad ceil_mode count_include_pad kernel_shape pads strides"
-_ATTRIBUTES = {
-    "AveragePool": f"channels_last {_WINDOW}",
-    "Concat": "axis",
-    "Gemm": "alpha transA transB",
-    "GlobalAveragePool": "channels_last",
-    "LeakyRelu": "alpha",
-    "Softmax": "axis opset",
-}
 
 
 def _stated_type(node: Node, attribute: str, default: DType) -> DType:
@@ -43,21 +32,41 @@ def _granularity(node: Node) -> dict[str, int]:
     return {"axis": node.attribute("axis", 1), "block": node.attribute("block_size", 0)}
 
 
+def _scale_type(node: Node) -> DType:
+    dtype = node.input(1).dtype
+    return dtype if dtype.is_float and not node.narrow_type(1) else FLOAT32
+
+
 @converts("QuantizeLinear")
 def _quantize_linear(node: Node) -> Any:
-    x, scale, zero_point = node.input(0), node.input(1), node.optional(2)
-    dtype = _stated_type(node, "output_dtype", UINT8 if zero_point is None else zero_point.dtype)
-    if zero_point is not None and zero_point.dtype != dtype:
-        raise ModelError(f"the output is {dtype}, but its zero point is {zero_point.dtype}")
-    precision = _stated_type(node, "precision", scale.dtype if scale.dtype.is_float else FLOAT32)
-    x, scale = converted(x, precision), converted(scale, precision)
-    return quantize(x, scale, zero_point, dtype, **_granularity(node))
+    precision = _stated_type(node, "precision", _scale_type(node))
+    x, scale = (converted(node.input(at), precision) for at in (0, 1))
+    zero, code = node.optional(2), node.attribute("output_dtype", 0)
+    narrow = NARROW_TYPES.get(code) if code else node.narrow_type(2)
+    default = UINT8 if zero is None else zero.dtype
+    dtype = narrow.held_in if narrow else _stated_type(node, "output_dtype", default)
+    if zero is not None and (zero.dtype, node.narrow_type(2)) != (dtype, narrow):
+        names = (
+            one.name if one else x
+            for one, x in ((narrow, dtype), (node.narrow_type(2), zero.dtype))
+        )
+        raise ModelError("the output is {}, but its zero point is {}".format(*names))
+    if narrow and dtype.is_float:
+        levels = quantize_to_floats(x, scale, zero, **_granularity(node))
+        return narrow.cast(levels, saturate=node.flag("saturate", True))
+    levels = quantize(x, scale, zero, dtype, **_granularity(node))
+    if narrow is None:
+        return levels
+    return Narrow(ops.clip(levels, int(narrow.info.min), int(narrow.info.max)), narrow)
 
 
 @converts("DequantizeLinear")
 def _dequantize_linear(node: Node) -> Any:
-    scale = converted(node.input(1), _stated_type(node, "output_dtype", node.input(1).dtype))
-    return dequantize(node.input(0), scale, node.optional(2), **_granularity(node))
+    x, zero = node.input(0), node.optional(2)
+    scale = converted(node.input(1), _stated_type(node, "output_dtype", _scale_type(node)))
+    if node.narrow_type(0) and x.dtype.is_float:
+        return dequantize_weights(x, scale, zero, **_granularity(node), rounds=False)
+    return dequantize(x, scale, zero, **_granularity(node))
 
 
 @converts("DynamicQuantizeLinear")
@@ -75,6 +84,14 @@ def _along(table: Value | None, trailing: int) -> Any:
 
 def _integer_product(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Any:
     return centre(a, _along(a_zero, min(a.ndim - 1, 1))) @ centre(b, b_zero)
+
+
+def scaled_product(
+    a: Value, a_scale: Value, a_zero: Value | None, b: Value, b_scale: Value, b_zero: Value | None
+) -> Any:
+    """The real product of two quantised matrices. A vector of scales runs along the columns."""
+    sums = converted(_integer_product(a, a_zero, b, b_zero), FLOAT32)
+    return converted(sums * (widened(a_scale) * widened(b_scale)), a_scale.dtype)
 
 
 def _integer_convolution(
@@ -115,59 +132,3 @@ def _qlinear_conv(node: Node) -> Any:
     x, x_scale, x_zero, weight, weight_scale, weight_zero = map(node.input, range(6))
     sums = _integer_convolution(node, x_zero, weight, weight_zero, node.optional(8))
     return _requantize(node, sums, x_scale, _along(weight_scale, x.ndim - 2))
-
-
-def _real(node: Node, at: int, axis: int = 1) -> Any:
-    """The input at `at`, by the scale and the zero point that follow it."""
-    return dequantize(node.input(at), node.input(at + 1), node.optional(at + 2), axis)
-
-
-def _standard(node: Node, op_type: str, operands: Sequence[Value | None]) -> Any:
-    if node.opset != 1:
-        raise UnsupportedError(f"com.microsoft has no version {node.opset}, only 1")
-    check_attributes(node.proto, _ATTRIBUTES.get(op_type, "").split(), "ONNX Runtime")
-    if node.attribute("channels_last", 0):
-        raise UnsupportedError("channels_last is not supported")
-    proto = copy.copy(node.proto)
-    proto.op_type, proto.domain = op_type, ""
-    opset = node.attribute("opset", _OPSET)
-    return CONVERTERS[op_type](replace(node, proto=proto, opset=opset, items=[*operands]))
-
-
-def _qlinear(node: Node, operands: Sequence[int], result: int) -> Any:
-    """The quantised inputs are at `operands`, and the output's scale is at `result`."""
-    op_type = node.proto.op_type.removeprefix("QLinear")
-    real = _standard(node, op_type, [_real(node, at) for at in operands])
-    return quantize(
-        real, node.input(result), node.optional(result + 1), node.input(operands[0]).dtype
-    )
-
-
-@converts(
-    *(
-        f"com.microsoft.QLinear{name}"
-        for name in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")
-    )
-)
-def _unary(node: Node) -> Any:
-    return _qlinear(node, [0], 3)
-
-
-@converts("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
-def _binary(node: Node) -> Any:
-    return _qlinear(node, [0, 3], 6)
-
-
-@converts("com.microsoft.QLinearConcat")
-def _concat(node: Node) -> Any:
-    return _qlinear(node, range(2, max(len(node.items), 3), 3), 0)
-
-
-@converts("com.microsoft.QGemm")
-def _gemm(node: Node) -> Any:
-    b, bias = _real(node, 3, axis=0 if node.attribute("transB", 0) else 1), node.optional(6)
-    if bias is not None:
-        scale = node.input(1) * node.input(4) * node.attribute("alpha", 1.0)
-        bias = ops.cast(bias, scale.dtype) * scale
-    real, scale = _standard(node, "Gemm", [_real(node, 0), b, bias]), node.optional(7)
-    return real if scale is None else quantize(real, scale, node.input(8), node.input(8).dtype)

@@ -15,6 +15,7 @@ from tensorsmith.compiler.ir.expr import TRUE, Const
 from tensorsmith.compiler.ir.sizes import product, same_size
 from tensorsmith.compiler.ops import creation, movement
 from tensorsmith.compiler.ops.validate import normal_axes, require_rank
+from tensorsmith.frontends.onnx.narrow_types import Narrow, constant
 from tensorsmith.frontends.onnx.node import Node, converts, maps
 
 _CONSTANT_TYPES = {
@@ -45,7 +46,7 @@ cases (x) => (y) {{
 def _constant(node: Node) -> Any:
     for name, dtype in _CONSTANT_TYPES.items():
         if (value := node.attribute(name, None)) is not None:
-            return node.graph.shared_constant(np.asarray(value, dtype), node.proto.output[0])
+            return constant(node.graph, np.asarray(value, dtype), node.proto.output[0])
     raise UnsupportedError("only numeric constants are supported")
 
 
@@ -54,6 +55,8 @@ def _constant_of_shape(node: Node) -> Any:
     value = node.attribute("value", np.zeros(1, np.float32))
     if value.size != 1:
         raise ModelError(f"its value has {value.size} elements, expected one")
+    if isinstance(one := constant(node.graph, value.reshape(()), "value"), Narrow):
+        return Narrow(ops.broadcast_to(one.value, node.sizes(0)), one.type)
     return node.graph.call(creation.full, node.sizes(0), value.item(), value.dtype.name)
 
 

@@ -30,6 +30,20 @@ def _softmax(node: Node) -> Any:
     return (normalization.softmax if plain else normalization.log_softmax)(node.input(0), axes)
 
 
+@converts("Sub")
+def _subtract(node: Node) -> Any:
+    """Recognises `x - log(sum(exp(x)))`, which rounds a confident row's largest to 0."""
+    x, other = node.input(0), node.input(1)
+    chain, source = [], other
+    for operator in (ops.log, ops.sum, ops.exp):
+        if source.producer is None or source.producer.operator is not operator:
+            return x - other
+        chain.append(source.producer)
+        source = source.producer.inputs[0]
+    total = chain[1].arguments
+    return ops.log_softmax(x, total["axis"]) if source is x and total["keepdims"] else x - other
+
+
 @converts("Hardmax")
 def _hardmax(node: Node) -> Any:
     x = node.input(0)
