@@ -33,10 +33,18 @@ class Downloaded:
 
 
 @dataclass(frozen=True)
+class Rewritten:
+    """Another of the models, after a `tool` that takes its path and one to write."""
+
+    model: str
+    tool: Callable[[str, str], None]
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     weights: str
-    source: Exported | Downloaded
+    source: Exported | Downloaded | Rewritten
     inputs: Callable[..., Inputs]
     """Takes `batch`, and where the model allows `side` (pixels), `length` or `past` (tokens)."""
 
@@ -46,7 +54,12 @@ class Model:
 
             return Path(hf_hub_download(self.source.repository, self.source.file))
         path = FOLDER / f"{self.name}.onnx"
-        if not path.exists():
+        if not path.exists() and isinstance(self.source, Rewritten):
+            FOLDER.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}.onnx")
+            self.source.tool(str(MODELS[self.source.model].path()), str(draft))
+            draft.replace(path)
+        elif not path.exists():
             # torch.export takes a size of 1 for a constant.
             _export(self.source, self.inputs(batch=2), path)
         return path
@@ -79,6 +92,20 @@ def _export(source: Exported, inputs: Inputs, path: Path) -> None:
     draft = path.with_suffix(f".{os.getpid()}.onnx")
     program.save(draft, external_data=False)
     draft.replace(path)
+
+
+def _fused(source: str, destination: str) -> None:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimize_model(source, "bert").save_model_to_file(destination)
+
+
+def _in_four_bits(source: str, destination: str, accuracy: int = 0) -> None:
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(source, block_size=32, accuracy_level=accuracy)
+    quantizer.process()
+    quantizer.model.save_model_to_file(destination)
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -173,6 +200,14 @@ MODELS = {
         ),
         Model("minilm", _MINILM, Downloaded(_MINILM, "onnx/model.onnx"), sentences),
         Model("minilm_int8", _MINILM, Downloaded(_MINILM, "onnx/model_quantized.onnx"), sentences),
+        Model("minilm_fused", _MINILM, Rewritten("minilm", _fused), sentences),
+        Model("minilm_q4", _MINILM, Rewritten("minilm", _in_four_bits), sentences),
+        Model(
+            "minilm_q4_int8",
+            _MINILM,
+            Rewritten("minilm", partial(_in_four_bits, accuracy=4)),
+            sentences,
+        ),
         Model(
             "distilgpt2",
             "distilbert/distilgpt2",

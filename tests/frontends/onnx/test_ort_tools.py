@@ -94,3 +94,23 @@ def test_a_dynamically_quantised_lstm(tmp_path):
         model, path := tmp_path / "q.onnx", per_channel=True, weight_type=QuantType.QUInt8
     )
     checked(path, "DynamicQuantizeLSTM")
+
+
+@pytest.mark.slow
+def test_check_follows_a_branch_to_the_layers_that_round():
+    from tensorsmith.measure.checking.inner_tensors import Layers
+    from tensorsmith.measure.checking.references import open_reference
+
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        merged (float[4] x, bool c) => (float[4] y) {
+            y = If (c) <
+                then_branch = a () => (float[4] p) {
+                    q, s, z = DynamicQuantizeLinear (x)
+                    p = DequantizeLinear (q, s, z)
+                },
+                else_branch = b () => (float[4] r) { r = Neg (x) }
+            >
+        }""")
+    inputs = {"x": normal(4), "c": np.array(True)}
+    found = Layers(model, inputs, open_reference(model, None), ts.compile, 1e-4).outputs()
+    assert {one.name: one.agrees for one in found} == {"q": True, "y": True}

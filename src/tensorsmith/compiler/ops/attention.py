@@ -101,6 +101,7 @@ def _out_of_groups(x: Tensor, heads: Dim) -> Tensor:
 @operator
 def with_sizes(x: Tensor, shape: Sequence[Dim], what: str) -> Tensor:
     """`x`, checked to have `shape`. Open sizes that are known to be equal need not broadcast."""
+    require_rank(x, what, len(shape))
     for axis, (found, wanted) in enumerate(zip(x.shape, shape, strict=True)):
         require_equal(found, wanted, f"the size of axis {axis} of {what}")
     return compute(shape, lambda *i: x[i], "checked")

@@ -8,25 +8,36 @@ from typing import Any
 
 from tensorsmith.common.errors import UnsupportedError
 from tensorsmith.frontends.onnx.node import CONVERTERS, Converter, Item, Node
-from tensorsmith.frontends.onnx.validity import NEWEST_OPSET, check_attributes
+from tensorsmith.frontends.onnx.validity import (
+    NEWEST_OPSET,
+    check_attribute_types,
+    check_attributes,
+)
 
 DOMAIN = "com.microsoft"
-WINDOW = "auto_pad dilations kernel_shape pads strides"
+WINDOW = "auto_pad:s dilations:is kernel_shape:is pads:is strides:is"
 # Those that it writes in the standard domain.
 UNOFFICIAL: set[str] = set()
+_TYPES = {"f": "float", "fs": "floats", "i": "int", "is": "ints", "s": "string", "ss": "strings"}
 
 
 def contributes(
     op_type: str, inputs: int | None, attributes: str = "", *, domain: str = DOMAIN, **only: Any
 ) -> Callable[[Converter], Converter]:
     """Register a converter that reads so many `inputs` and the `attributes`. Each of the attributes
-    in `only` must have that value, since the converter computes no other."""
+    in `only` must have that value, since the converter computes no other.
+
+    An attribute that is no integer is written as `name:type`, with a key of `_TYPES`.
+    """
+    parts = (one.partition(":") for one in attributes.split())
+    types = {name: _TYPES[kind or "i"] for name, _, kind in parts}
 
     def register(converter: Converter) -> Converter:
         def checked(node: Node) -> Any:
             if domain and node.opset != 1:
                 raise UnsupportedError(f"{domain} has no version {node.opset}, only 1")
-            check_attributes(node.proto, [*attributes.split(), *only], "ONNX Runtime")
+            check_attributes(node.proto, [*types, *only], "ONNX Runtime")
+            check_attribute_types(node.proto, types)
             for name, value in only.items():
                 if (found := node.attribute(name, value)) != value:
                     raise UnsupportedError(f"{name}={found} is not supported")

@@ -35,7 +35,7 @@ class _Signature:
     input_counts: range
     most_outputs: int
     output_group: str
-    attributes: Mapping[str, onnx.AttributeProto.AttributeType]
+    attributes: Mapping[str, str]
 
 
 def check_ir_version(version: int) -> None:
@@ -64,11 +64,14 @@ def check_node(node: onnx.NodeProto, opset: int) -> None:
     if (given := _count(node.output)) > (most := signature.most_outputs):
         raise ModelError(f"it has {given} outputs, and gives at most {most} in opset {opset}")
     check_attributes(node, signature.attributes, f"opset {opset}")
+    check_attribute_types(node, signature.attributes)
+
+
+def check_attribute_types(node: onnx.NodeProto, types: Mapping[str, str]) -> None:
     for attribute in node.attribute:
-        wanted = signature.attributes.get(attribute.name)
-        if wanted is not None and attribute.type != wanted:
-            kind = onnx.AttributeProto.AttributeType.Name(wanted).lower()
-            raise ModelError(f"the attribute {attribute.name!r} must be of type {kind}")
+        found = onnx.AttributeProto.AttributeType.Name(attribute.type).lower()
+        if found != (wanted := types.get(attribute.name, found)):
+            raise ModelError(f"the attribute {attribute.name!r} must be of type {wanted}")
 
 
 def check_attributes(node: onnx.NodeProto, known: Collection[str], authority: str) -> None:
@@ -142,5 +145,5 @@ def _signature(op_type: str, opset: int) -> _Signature:
         range(schema.min_input, schema.max_input + 1),
         schema.max_output,
         schema.outputs[0].type_str,
-        {name: attribute.type.value for name, attribute in schema.attributes.items()},
+        {name: attribute.type.name.lower() for name, attribute in schema.attributes.items()},
     )

@@ -33,6 +33,16 @@ def _rounds_inside(node: onnx.NodeProto) -> bool:
     return node.op_type in ("DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
 
 
+def _conditions_around_rounding(model: onnx.ModelProto) -> set[str]:
+    """Those of the branches in which a layer rounds, as in a merged decoder."""
+    return {
+        node.input[0]
+        for node in model.graph.node
+        if node.op_type == "If"
+        if any(_quantises(x) or _rounds_inside(x) for x in surgery.nested([node]))
+    }
+
+
 def random_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     """The nodes of the main graph that draw random numbers, or hold or call one that does."""
     functions = {(function.domain, function.name): function for function in model.functions}
@@ -69,6 +79,9 @@ class Layers:
         build: Callable[[onnx.ModelProto], Module],
         tolerance: float,
     ) -> None:
+        if conditions := _conditions_around_rounding(model):
+            model = surgery.with_branches_taken(model, reference.tensors(conditions, inputs))
+            reference = reference.of(model)
         self._model, self._inputs, self._build, self._tolerance = model, inputs, build, tolerance
         self._nodes = [node for node in model.graph.node if node.op_type != "Constant"]
         self._producers = {name: node for node in self._nodes for name in node.output if name}

@@ -51,7 +51,11 @@ class Reference(ABC):
 
     def tensors(self, names: Collection[str], inputs: Arrays) -> Arrays:
         """Those of `names` inside the model."""
-        return type(self)(exposing(self._whole_model(), names), None, self._extra).run(inputs)
+        return self.of(exposing(self._whole_model(), names)).run(inputs)
+
+    def of(self, model: onnx.ModelProto) -> Reference:
+        """Another model in the same engine."""
+        return type(self)(model, None, self._extra)
 
     def stand_in(self, inputs: Arrays) -> tuple[Reference, str] | None:
         """If this engine is known to be wrong on `inputs`: another, and a note that says why."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from copy import deepcopy
+from typing import Any
 
 import onnx
 
@@ -62,6 +63,23 @@ def exposing(model: onnx.ModelProto, names: Collection[str]) -> onnx.ModelProto:
     del result.graph.output[:]
     del result.graph.value_info[:]
     result.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return result
+
+
+def with_branches_taken(model: onnx.ModelProto, conditions: Arrays) -> onnx.ModelProto:
+    """A copy in which each If on one of `conditions` is replaced by the side that it takes."""
+    result, nodes = deepcopy(model), []
+    for node in model.graph.node:
+        if node.op_type != "If" or node.input[0] not in conditions:
+            nodes.append(node)
+            continue
+        side: Any = attribute(node, "then_branch" if conditions[node.input[0]] else "else_branch")
+        result.graph.initializer.extend(side.initializer)
+        names = [(x.name, name) for x, name in zip(side.output, node.output, strict=True)]
+        nodes += side.node
+        nodes += [onnx.helper.make_node("Identity", [a], [b]) for a, b in names if a != b]
+    del result.graph.node[:]
+    result.graph.node.extend(nodes)
     return result
 
 

@@ -43,6 +43,7 @@ def _unpacked(packed: NDArray[Any], bits: int) -> NDArray[Any]:
     """The fields of the bytes along the last axis, lowest first."""
     if packed.dtype != np.uint8:
         raise ModelError(f"packed numbers must be uint8, got {packed.dtype}")
+    packed = np.atleast_1d(packed)
     fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     return np.stack(fields, -1).reshape(*packed.shape[:-1], packed.shape[-1] * len(fields))
 

@@ -30,11 +30,11 @@ from tensorsmith.frontends.onnx.converters.parts import split
 from tensorsmith.frontends.onnx.converters.quantized_ops import scaled_product
 from tensorsmith.frontends.onnx.node import Node
 
-_COMMON = "mask_filter_value num_heads scale unidirectional"
+_COMMON = "mask_filter_value:f num_heads scale:f unidirectional"
 _PLAIN: dict[str, Any] = {"do_rotary": 0, "past_present_share_buffer": 0}
 
 
-@contributes("Attention", 6, f"{_COMMON} qkv_hidden_sizes rotary_embedding_dim", **_PLAIN)
+@contributes("Attention", 6, f"{_COMMON} qkv_hidden_sizes:is rotary_embedding_dim", **_PLAIN)
 def _attention(node: Node) -> Any:
     x, weight = node.input(0), node.input(1)
     require_rank(weight, "the weights", 2)
@@ -57,8 +57,10 @@ def _quantized_attention(node: Node) -> Any:
 
 
 def _biases(node: Node, position: int, sizes: list[Dim]) -> list[Any]:
-    bias = node.optional(position)
-    return [None] * len(sizes) if bias is None else split(node, bias, 0, sizes)
+    if (bias := node.optional(position)) is None:
+        return [None] * len(sizes)
+    require_rank(bias, "the bias", 1)
+    return split(node, bias, 0, sizes)
 
 
 def _self_attention(
@@ -163,9 +165,9 @@ def _visible(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Any:
 
 
 _GROUPED = (
-    "causal do_rotary k_norm_epsilon kv_cache_bit_width kv_num_heads local_window_size num_heads "
-    "q_norm_epsilon qk_norm_epsilon rotary_interleaved scale sliding_window_cache "
-    "smooth_softmax softcap"
+    "causal do_rotary k_norm_epsilon:f kv_cache_bit_width kv_num_heads local_window_size num_heads "
+    "q_norm_epsilon:f qk_norm_epsilon:f rotary_interleaved scale:f sliding_window_cache "
+    "smooth_softmax softcap:f"
 )
 _PLAIN_CACHE: dict[str, Any] = {
     "k_quant_type": "NONE",
@@ -184,8 +186,8 @@ def _group_query_attention(node: Node) -> Any:
     past_key, past_value = node.optional(3), node.optional(4)
     if (past_key is None) != (past_value is None):
         raise ModelError("past_key and past_value must be given together")
-    if past_key is not None:
-        require_rank(past_key, "the past", 4)
+    for past in filter(None, (past_key, past_value)):
+        require_rank(past, "the past", 4)
     cached, slides = 0 if past_key is None else past_key.shape[2], node.flag("sliding_window_cache")
     room = node.sizing.size(cached + length if slides else larger(cached, node.size(6)))
     # Each sample has a length of its own. Only in a first step can its tokens end in padding.
@@ -261,7 +263,7 @@ def _within_reach(node: Node, scores: Value, ends: Value, lengths: Value) -> Any
 
 
 @contributes(
-    "RotaryEmbedding", 4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale"
+    "RotaryEmbedding", 4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale:f"
 )
 def _rotary_embedding(node: Node) -> Any:
     given, places, cos, sin = map(node.input, range(4))

@@ -17,8 +17,8 @@ from tensorsmith.frontends.onnx.contrib import contributes
 from tensorsmith.frontends.onnx.node import Node
 
 _ATTRIBUTES = (
-    "activation_alpha activation_beta activation_type k normalize_routing_weights swiglu_fusion "
-    "swiglu_limit"
+    "activation_alpha:f activation_beta:f activation_type:s k normalize_routing_weights "
+    "swiglu_fusion swiglu_limit:f"
 )
 _PLAIN: dict[str, Any] = {"swiglu_limit_after_activation": 0, "use_sparse_mixer": 0}
 _ACTIVATIONS = {

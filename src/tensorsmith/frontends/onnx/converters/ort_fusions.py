@@ -64,7 +64,7 @@ def _gemm_fast_gelu(node: Node) -> Any:
     return ops.gelu(plus(node.input(0) @ node.input(1), node.optional(2)), "tanh")
 
 
-@contributes("QuickGelu", 1, "alpha")
+@contributes("QuickGelu", 1, "alpha:f")
 def _quick_gelu(node: Node) -> Any:
     return swish(node.input(0), node.attribute("alpha", 1.702))
 
@@ -86,12 +86,12 @@ def _gated_add(node: Node) -> Any:
     return node.input(0) + node.input(1) * node.input(2)
 
 
-@contributes("SimplifiedLayerNormalization", 2, "axis epsilon stash_type", domain="")
+@contributes("SimplifiedLayerNormalization", 2, "axis epsilon:f stash_type", domain="")
 def _simplified_layer_normalization(node: Node) -> Any:
     return as_standard(node, "RMSNormalization", node.items)
 
 
-@contributes("SkipLayerNormalization", 5, "epsilon")
+@contributes("SkipLayerNormalization", 5, "epsilon:f")
 def _skip_layer_normalization(node: Node) -> Any:
     total = plus(node.input(0), node.optional(4)) + node.input(1)
     epsilon = node.attribute("epsilon", _EPSILON)
@@ -100,7 +100,7 @@ def _skip_layer_normalization(node: Node) -> Any:
     return result, mean, ops.rsqrt(ops.var(wide, -1, keepdims=True) + epsilon), total
 
 
-@contributes("SkipSimplifiedLayerNormalization", 4, "epsilon")
+@contributes("SkipSimplifiedLayerNormalization", 4, "epsilon:f")
 def _skip_simplified_layer_normalization(node: Node) -> Any:
     total = plus(node.input(0), node.optional(3)) + node.input(1)
     epsilon, wide = node.attribute("epsilon", _EPSILON), converted(total, FLOAT32)
@@ -109,7 +109,7 @@ def _skip_simplified_layer_normalization(node: Node) -> Any:
     return ops.rms_norm(total, node.input(2), -1, epsilon), mean, factor, total
 
 
-@contributes("EmbedLayerNormalization", 9, "epsilon mask_index_type")
+@contributes("EmbedLayerNormalization", 9, "epsilon:f mask_index_type")
 def _embed_layer_normalization(node: Node) -> Any:
     tables = [node.optional(at) if at == 4 else node.input(at) for at in range(2, 7)]
     return embedded(node, tables, node.optional(8))
@@ -133,8 +133,8 @@ def embedded(node: Node, tables: Sequence[Any], places: Value | None) -> Any:
     return result, lengths, total
 
 
-@contributes("GroupNorm", 3, "activation channels_last epsilon groups")
-@contributes("SkipGroupNorm", 5, "activation channels_last epsilon groups")
+@contributes("GroupNorm", 3, "activation channels_last epsilon:f groups")
+@contributes("SkipGroupNorm", 5, "activation channels_last epsilon:f groups")
 def _group_norm(node: Node) -> Any:
     x, skip, is_last = node.input(0), node.optional(3), node.flag("channels_last", True)
     require_rank(x, "the input", 4)
@@ -164,7 +164,7 @@ def _activated(node: Node, x: Value, parameters: Callable[[list[str]], dict[str,
     )
 
 
-@contributes("FusedConv", 4, f"activation activation_params group {WINDOW}")
+@contributes("FusedConv", 4, f"activation:s activation_params:fs group {WINDOW}")
 def _fused_conv(node: Node) -> Any:
     def parameters(names: list[str]) -> dict[str, float]:
         if len(given := node.attribute("activation_params", [])) < len(names):
@@ -187,7 +187,10 @@ def _nhwc_max_pool(node: Node) -> Any:
     return channels_first(lambda x: as_standard(node, "MaxPool", [x]), node.input(0))
 
 
-_GEMM = "activation activation_alpha activation_beta activation_gamma alpha beta transA transB"
+_GEMM = (
+    "activation:s activation_alpha:f activation_beta:f activation_gamma:f alpha:f beta:f "
+    "transA transB"
+)
 
 
 @contributes("FusedGemm", 3, _GEMM)
@@ -199,8 +202,8 @@ def _fused_gemm(node: Node) -> Any:
     return _activated(node, as_standard(node, "Gemm", node.items, 13), parameters)
 
 
-@contributes("FusedMatMul", 2, "alpha transA transB transBatchA transBatchB")
-@contributes("TransposeMatMul", 2, "alpha transA transB")
+@contributes("FusedMatMul", 2, "alpha:f transA transB transBatchA transBatchB")
+@contributes("TransposeMatMul", 2, "alpha:f transA transB")
 def _fused_matmul(node: Node) -> Any:
     def operand(x: Value, name: str) -> Any:
         if x.ndim < 2:
@@ -215,7 +218,7 @@ def _fused_matmul(node: Node) -> Any:
     return product if (alpha := node.attribute("alpha", 1.0)) == 1 else product * alpha
 
 
-@contributes("CDist", 2, "metric")
+@contributes("CDist", 2, "metric:s")
 def _distances(node: Node) -> Any:
     if (metric := node.attribute("metric", "sqeuclidean")) not in ("euclidean", "sqeuclidean"):
         raise UnsupportedError(f"the metric {metric!r} is not supported")
@@ -233,14 +236,14 @@ def _expand_dims(node: Node) -> Any:
 
 @contributes("DequantizeLinear", 3, "axis")
 @contributes("GatherND", 2)
-@contributes("GridSample", 2, "align_corners mode padding_mode")
+@contributes("GridSample", 2, "align_corners mode:s padding_mode:s")
 @contributes("QuantizeLinear", 3, "axis")
 @contributes("Trilu", 2, "upper")
 def _later_standard(node: Node) -> Any:
     return as_standard(node, node.proto.op_type, node.items, 19)
 
 
-@contributes("CausalConvWithState", 4, "activation dilation", ndim=1, channels_last=0)
+@contributes("CausalConvWithState", 4, "activation:s dilation", ndim=1, channels_last=0)
 def _causal_conv(node: Node) -> Any:
     return as_standard(node, "CausalConvWithState", node.items)
 
@@ -249,7 +252,7 @@ def _causal_conv(node: Node) -> Any:
 
 
 def _with_factors(name: str, formula: Callable[[Value, float, float], Any]) -> None:
-    contributes(name, 1, "alpha beta", domain="")(
+    contributes(name, 1, "alpha:f beta:f", domain="")(
         lambda node: formula(node.input(0), node.attribute("alpha", 1.0), node.attribute("beta", 0))
     )
 
@@ -259,14 +262,14 @@ _with_factors("ParametricSoftplus", lambda x, alpha, beta: ops.softplus(x * beta
 _with_factors("ScaledTanh", lambda x, alpha, beta: ops.tanh(x * beta) * alpha)
 
 
-@contributes("ImageScaler", 1, "bias scale", domain="")
-@contributes("Scale", 1, "scale", domain="")
+@contributes("ImageScaler", 1, "bias:fs scale:f", domain="")
+@contributes("Scale", 1, "scale:f", domain="")
 def _scale(node: Node) -> Any:
     x, bias = node.input(0) * node.attribute("scale", 1.0), node.attribute("bias", None)
     return x + np.array(bias, x.dtype.numpy).reshape(-1, 1, 1) if bias else x
 
 
-@contributes("Crop", 1, "border scale", domain="")
+@contributes("Crop", 1, "border:is scale:is", domain="")
 def _crop(node: Node) -> Any:
     require_rank(x := node.input(0), "the input", 4)
     border, sizes = node.attribute("border"), node.attribute("scale", None)

@@ -39,8 +39,8 @@ def _qlinear(node: Node, operands: Sequence[int], result: int, *before: Any) -> 
 
 @contributes("QLinearAveragePool", 5, f"ceil_mode channels_last count_include_pad {WINDOW}")
 @contributes("QLinearGlobalAveragePool", 5, "channels_last")
-@contributes("QLinearLeakyRelu", 5, "alpha")
-@contributes("QLinearReduceMean", 5, "axes keepdims")
+@contributes("QLinearLeakyRelu", 5, "alpha:f")
+@contributes("QLinearReduceMean", 5, "axes:is keepdims")
 @contributes("QLinearSigmoid", 5)
 @contributes("QLinearSoftmax", 5, "axis opset")
 def _unary(node: Node) -> Any:
@@ -72,7 +72,7 @@ def _conv(node: Node) -> Any:
     )
 
 
-@contributes("QGemm", 9, "alpha transA transB")
+@contributes("QGemm", 9, "alpha:f transA transB")
 def _gemm(node: Node) -> Any:
     b, bias = _real(node, 3, axis=0 if node.attribute("transB", 0) else 1), node.optional(6)
     if bias is not None:
@@ -104,7 +104,10 @@ def _dynamic_quantize_matmul(node: Node) -> Any:
     return plus(product, node.optional(4))
 
 
-_LSTM = "activation_alpha activation_beta activations clip direction hidden_size input_forget"
+_LSTM = (
+    "activation_alpha:fs activation_beta:fs activations:ss clip:f direction:s hidden_size "
+    "input_forget"
+)
 
 
 @contributes("DynamicQuantizeLSTM", 12, _LSTM)
@@ -121,7 +124,7 @@ def _dynamic_quantize_lstm(node: Node) -> Any:
     return as_standard(node, "LSTM", [x, weights(1, 8), weights(2, 10), *node.items[3:8]])
 
 
-@contributes("QEmbedLayerNormalization", 18, "epsilon")
+@contributes("QEmbedLayerNormalization", 18, "epsilon:f")
 def _embed_layer_normalization(node: Node) -> Any:
     def table(at: int) -> Any:
         return dequantize(node.input(at), node.input(at + 6), node.input(at + 11))
