@@ -22,6 +22,7 @@ KINDS = {
     "signed": (levels(-8, 8, "int8"), None, 4.5),
     "zeros": (levels(0, 16, "uint8"), levels(0, 16, "uint8", 5), 4.75),
     "fractions": (levels(0, 16, "uint8"), normal(COLUMNS, 5) + 8, 5.5),
+    "sextets": (levels(-32, 32, "int8"), None, 6.5),
     "bytes": (levels(-128, 128, "int8"), None, 8.5),
 }
 

@@ -66,18 +66,28 @@ def parts_of_q8(step: Expr, levels: Plane, words: Plane) -> Parts:
 
 
 def encode_q6(weights: Array) -> list[Array]:
-    """Three bytes have a level each, and their top bits make a fourth."""
     levels, words = _around_zero(weights, 32)
-    runs = levels.reshape(-1, 4, 4, levels.shape[-1])
-    tops = runs[:, 3:] >> np.array([0, 2, 4], np.uint8)[:, None, None] << 6
-    return _planes(weights, runs[:, :3] | tops, words)
+    return _planes(weights, in_sextets(levels), words)
 
 
 def parts_of_q6(step: Expr, levels: Plane, words: Plane) -> Parts:
-    a, b, c = (levels(step // 16 * 12 + run * 4 + step % 4) for run in range(3))
+    return sextet(step, levels), const(32.0), _scale(words(step // BLOCK))
+
+
+def in_sextets(levels: Array) -> Array:
+    """`levels[..., step, column]`, of a multiple of 16 steps. Three bytes have a level each, and
+    their top bits make a fourth."""
+    *lead, _, columns = levels.shape
+    runs = levels.reshape(-1, 4, 4, columns)
+    tops = runs[:, 3:] >> np.array([0, 2, 4], np.uint8)[:, None, None] << 6
+    triples: Array = runs[:, :3] | tops
+    return triples.reshape(*lead, -1, columns)
+
+
+def sextet(step: Expr, triples: Plane) -> Expr:
+    a, b, c = (triples(step // 16 * 12 + run * 4 + step % 4) for run in range(3))
     fourth = a >> 6 | b >> 4 & 12 | c >> 2 & 48
-    level = choose(step // 4 % 4, [a & 63, b & 63, c & 63, fourth])
-    return level, const(32.0), _scale(words(step // BLOCK))
+    return choose(step // 4 % 4, [a & 63, b & 63, c & 63, fourth])
 
 
 def encode_q4(weights: Array) -> list[Array]:

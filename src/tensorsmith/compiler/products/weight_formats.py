@@ -69,14 +69,14 @@ def _as_stored(step: Expr, weights: Plane) -> Expr:
 
 @cache
 def linear(dtype: DType, bits: int, block: int, zero: float | None, *, rounds: bool) -> Format:
-    """A model's own weights of type `dtype`: levels of 4 or 8 `bits`, and for each `block` or else
-    each column a scale and, unless all have one `zero`, a zero point. With `rounds`, the levels are
-    unsigned and the model allows an integer product."""
+    """A model's own weights of type `dtype`: levels of 4, 6 or 8 `bits`, and for each `block` or
+    else each column a scale and, unless all have one `zero`, a zero point. With `rounds`, the
+    levels are unsigned and the model allows an integer product."""
     size, name = block or BLOCK, f"{bits} bits by {block}"
     parts = partial(_own_parts, bits, block, zero)
     decode = Levels(parts, 2**bits - 1)
     exact = decode if rounds else partial(_rounded_to, dtype, decode)
-    return Format(name, size, -(-size * bits // 8), _given, exact, period=8 if bits == 4 else 1)
+    return Format(name, size, -(-size * bits // 8), _given, exact, period={4: 8, 6: 16, 8: 1}[bits])
 
 
 def _given(weights: Array) -> list[Array]:
@@ -87,7 +87,7 @@ def _own_parts(
     bits: int, block: int, zero: float | None, step: Expr, levels: Plane, *tables: Plane
 ) -> Parts:
     scale, *zeros = (cast(FLOAT32, table(step // block if block else step * 0)) for table in tables)
-    level = rounding.nibble(step, levels) if bits == 4 else levels(step)
+    level = {4: rounding.nibble, 6: rounding.sextet, 8: _as_stored}[bits](step, levels)
     return level, zeros[0] if zero is None else const(zero), scale
 
 

@@ -20,7 +20,7 @@ from tensorsmith.compiler.graph.patterns import is_depthwise
 from tensorsmith.compiler.ir.dtype import FLOAT32, as_dtype
 from tensorsmith.compiler.ir.sizes import estimate, product
 from tensorsmith.compiler.ops.quantization import dequantize, dequantize_weights
-from tensorsmith.compiler.products.rounding import Array, in_nibbles
+from tensorsmith.compiler.products.rounding import Array, in_nibbles, in_sextets
 from tensorsmith.compiler.products.weight_formats import FORMATS, Format, linear, plain
 from tensorsmith.runtime.cores import build_pool
 
@@ -178,12 +178,14 @@ def _as_held(held: Held) -> Stored | None:
     if any(x.shape[-2] != shape[-2] or (held.block and x.shape != shape) for x in tables):
         return None
     is_signed = first.dtype.kind == "i"
-    bits = 4 if -8 * is_signed <= first.min() and first.max() < 16 >> is_signed else 8
-    if bits == 4 or held.rounds:
+    needed = max(int(first.max()), ~int(first.min())).bit_length() + is_signed
+    bits = 4 if needed <= 4 else 6 if needed <= 6 else 8
+    if bits < 8 or held.rounds:
         middle = is_signed << bits - 1
-        levels = np.zeros((*taps, depth + -depth % math.lcm(held.block or 8, 8), columns), np.uint8)
+        multiple = math.lcm(held.block or 8, 16 if bits == 6 else 8)
+        levels = np.zeros((*taps, depth + -depth % multiple, columns), np.uint8)
         np.add(first.view(np.uint8), middle, out=levels[..., :depth, :])
-        first = in_nibbles(levels) if bits == 4 else levels
+        first = in_nibbles(levels) if bits == 4 else in_sextets(levels) if bits == 6 else levels
         if zero is None:
             tables[1] = zeros.astype(np.float32) + middle
         else:
