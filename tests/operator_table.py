@@ -73,7 +73,7 @@ These add to [the general rules](arithmetic.md). [Corner cases](layers.md) have 
 |---|---|
 | NaN | Activations, Clip, Max, Min, ReduceMax and ReduceMin pass it on, as NumPy does. ArgMax and ArgMin give the position of a NaN. |
 | Integers | Div and ReduceMean round toward zero, and Pow is exact. |
-| float16, bfloat16 | A formula works in float32 from operator to operator, and rounds where it ends: at an output, a Cast, or a product with weights. Sums are in float32. |
+| float16, bfloat16 | A formula works in float32 from operator to operator, and rounds where it ends: at an output, a Cast to another type, or a product with weights. Sums are in float32. |
 | Normalisations | The variance takes a second pass over the data, so a large mean does not cancel it. |
 | Quantised products | Sums are exact in int32: no partial sum saturates at 16 bits. |
 | Random operators | Without `seed`, each call draws anew. With it, each call gives the same numbers, on any target. The trips of a Loop always differ. |
@@ -87,7 +87,8 @@ an array of [ml_dtypes](https://pypi.org/project/ml-dtypes/), and in C the same 
 | Weights | Stored in |
 |---|---|
 | Integers of up to 4 bits, and DequantizePacked's Q4_0 | 4 bits, with their own scales and zero points |
-| Its Q5_0, Q8_0, Q8_1, IQ4_NL and MXFP4 | 8 bits |
+| Its Q5_0 and MXFP4 | 6 bits |
+| Its Q8_0, Q8_1 and IQ4_NL | 8 bits |
 | Its other formats, narrow floats and MatMulBnb4 | The type that they are decoded to |
 
 DequantizePacked needs a constant input unless its blocks have 32 weights.
@@ -103,7 +104,7 @@ The operators that ONNX Runtime's optimisers, quantisers and model builder write
 | GroupQueryAttention | No quantised cache, `query_seqlens` or output of scores. The cache is written anew in each call. |
 | MatMulNBits | Constant weights of 2, 4 or 8 bits. With `accuracy_level=4`, activations are rounded to int8 in the same blocks, which is faster. |
 | DynamicQuantizeLSTM | The input is rounded to 8 bits and the state is not. |
-| MoE | No third matrix, and SwiGLU only interleaved |
+| MoE, QMoE | No third matrix, and SwiGLU only interleaved. QMoE's levels are integers, and its activations are not rounded. |
 | `com.microsoft.nchwc` | Refused: `ORT_ENABLE_ALL` lays float convolutions out for a processor that the file does not name. Save with `ORT_ENABLE_EXTENDED`. |
 
 ## Operators

@@ -15,6 +15,7 @@ SIZES = {
     "resnet50": [{}, {"batch": 2, "side": 161}],
     "mobilenet_v2": [{}, {"batch": 3, "side": 96}],
     "minilm": [{}, {"batch": 3, "length": 17}],
+    "minilm_fused": [{"batch": 3, "length": 17}],
     "vit": [{}, {"batch": 2}],
     "distilgpt2": [{"length": 9, "past": 0}, {"batch": 2, "length": 1, "past": 33}],
     "whisper_encoder": [{}, {"batch": 2}],

@@ -79,6 +79,18 @@ MORE_ATTENTION = [
     grouped([4, 4], 4, None, None, None, None, normal(2, 1, 4, 4), normal(4), scale=0.1),
     grouped([6, 2], 1, 5, smooth_softmax=1),
     grouped([4, 3], 4, 0, causal=0),
+    ms(
+        "LinearAttention",
+        X / 4,
+        X / 4,
+        X,
+        normal(2, 2, 8, 8),
+        -abs(X[..., :2]),
+        abs(X[..., :2]),
+        q_num_heads=2,
+        kv_num_heads=2,
+        outputs=2,
+    ),
     grouped([6], 6, 8, local_window_size=2),
     # The cache ends full, since ONNX Runtime leaves the rest of it undefined.
     grouped([12], 5, 6, COS, SIN, do_rotary=1, sliding_window_cache=1, local_window_size=4),
@@ -197,7 +209,18 @@ def experts(name, fusion=0, **attributes):
     )
 
 
+def quantized_experts(block, **attributes):
+    def stack(columns, depth):
+        scales = normal(4, columns, *[depth // block] if block else []) / 20
+        return [Const(x) for x in (levels(4, columns, depth // 2), scales, normal(4, columns))]
+
+    attributes |= {"activation_type": "swiglu", "swiglu_fusion": 1, "block_size": block, "k": 2}
+    return ms("QMoE", normal(6, 32), normal(6, 4), *stack(128, 32), *stack(32, 64), **attributes)
+
+
 EXPERTS = [
+    quantized_experts(16),
+    quantized_experts(None, normalize_routing_weights=1),
     experts("gelu"),
     experts("swiglu", 1, normalize_routing_weights=1, swiglu_limit=3.0, activation_beta=1.0),
 ]

@@ -30,7 +30,7 @@ _NF4 = [
 _CODE_BOOKS = np.array([[*_FP4, *-_FP4], _NF4], np.float32)
 
 
-def _shaped(node: Node, position: int, *shape: int) -> NDArray[Any]:
+def shaped(node: Node, position: int, *shape: int) -> NDArray[Any]:
     """A constant input, of which only the number of elements must be right."""
     data = node.constant(position)
     if data.size != math.prod(shape):
@@ -39,7 +39,7 @@ def _shaped(node: Node, position: int, *shape: int) -> NDArray[Any]:
     return data.reshape(shape)
 
 
-def _unpacked(packed: NDArray[Any], bits: int) -> NDArray[Any]:
+def unpacked(packed: NDArray[Any], bits: int) -> NDArray[Any]:
     """The fields of the bytes along the last axis, lowest first."""
     if packed.dtype != np.uint8:
         raise ModelError(f"packed numbers must be uint8, got {packed.dtype}")
@@ -48,9 +48,9 @@ def _unpacked(packed: NDArray[Any], bits: int) -> NDArray[Any]:
     return np.stack(fields, -1).reshape(*packed.shape[:-1], packed.shape[-1] * len(fields))
 
 
-def _bits(node: Node) -> int:
-    if (bits := node.attribute("bits", 4)) not in (2, 4, 8):
-        raise UnsupportedError(f"bits must be 2, 4 or 8, got {bits}")
+def bit_width(node: Node, name: str = "bits") -> int:
+    if (bits := node.attribute(name, 4)) not in (2, 4, 8):
+        raise UnsupportedError(f"{name} must be 2, 4 or 8, got {bits}")
     return int(bits)
 
 
@@ -61,25 +61,28 @@ def _sizes(node: Node) -> tuple[int, int, int]:
     return columns, depth, block
 
 
-def _weights(node: Node, planes: list[Any], axis: int, block: int, *, rounds: bool) -> Any:
-    name = node.proto.input[node.proto.op_type.startswith("MatMul")]
+def block_weights(
+    node: Node, position: int, planes: list[Any], axis: int, block: int, *, rounds: bool
+) -> Any:
+    """From the levels in the input at `position`, the scales and the zero points."""
+    name = node.proto.input[position]
     values = [None if x is None else node.graph.shared_constant(x, name) for x in planes]
     return dequantize_weights(*values, axis, block, rounds)
 
 
 @contributes("MatMulNBits", 6, "K N accuracy_level bits block_size", weight_prepacked=0)
 def _matmul_n_bits(node: Node) -> Any:
-    (columns, depth, block), bits, x = _sizes(node), _bits(node), node.input(0)
+    (columns, depth, block), bits, x = _sizes(node), bit_width(node), node.input(0)
     require_rank(x, "the input", 1, math.inf)
     x, blocks = with_sizes(x, (*x.shape[:-1], depth), "the input"), -(-depth // block)
     if not node.constant(1).size:
         return plus(ops.full((*x.shape[:-1], columns), 0, x.dtype, like=x), node.optional(5))
-    levels = _unpacked(_shaped(node, 1, columns, blocks * block * bits // 8), bits)[:, :depth]
+    levels = unpacked(shaped(node, 1, columns, blocks * block * bits // 8), bits)[:, :depth]
     zeros = np.array(1 << bits - 1, np.uint8)
     if (given := node.optional(3)) and given.dtype.is_float:
-        zeros = _shaped(node, 3, columns, blocks)
+        zeros = shaped(node, 3, columns, blocks)
     elif given:
-        zeros = _unpacked(_shaped(node, 3, columns, -(-blocks * bits // 8)), bits)[:, :blocks]
+        zeros = unpacked(shaped(node, 3, columns, -(-blocks * bits // 8)), bits)[:, :blocks]
     if node.optional(4):
         # Each step names its block. Sorted, they are in the usual ones.
         groups = node.constant(4).reshape(-1)[:depth]
@@ -88,9 +91,9 @@ def _matmul_n_bits(node: Node) -> Any:
             raise UnsupportedError(f"g_idx must put {block} steps in each block")
         x, levels = ops.gather(x, order, -1), levels[:, order]
     rounds = node.attribute("accuracy_level", 0) == _INT8_ACTIVATIONS
-    planes = [levels, _shaped(node, 2, columns, blocks), zeros]
+    planes = [levels, shaped(node, 2, columns, blocks), zeros]
     return plus(
-        x @ ops.transpose(_weights(node, planes, 1, block, rounds=rounds)), node.optional(5)
+        x @ ops.transpose(block_weights(node, 1, planes, 1, block, rounds=rounds)), node.optional(5)
     )
 
 
@@ -100,8 +103,8 @@ def _matmul_bnb4(node: Node) -> Any:
     if kind not in (0, 1):
         raise ModelError(f"quant_type must be 0 or 1, got {kind}")
     count = columns * depth
-    codes = _unpacked(_shaped(node, 1, -(-count // 2), 1), 4)[:, ::-1].reshape(-1)[:count]
-    scales = _shaped(node, 2, -(-count // block))
+    codes = unpacked(shaped(node, 1, -(-count // 2), 1), 4)[:, ::-1].reshape(-1)[:count]
+    scales = shaped(node, 2, -(-count // block))
     weights = _CODE_BOOKS[kind].astype(scales.dtype)[codes] * scales.repeat(block)[:count]
     matrix = weights.reshape(columns, depth)
     return node.input(0) @ (matrix.T if node.flag("transB", True) else matrix)
@@ -116,11 +119,16 @@ def _gather_block_quantized(node: Node) -> Any:
         sizes = (*levels.shape[:axis], scales.shape[axis], *levels.shape[axis + 1 :])
         scales = ops.broadcast_to(scales, sizes)
     elif node.narrow_type(0) is None:
-        levels, middle = _unpacked(levels, _bits(node)), np.array(1 << _bits(node) - 1, np.uint8)
-        zeros = middle if zeros is None else _unpacked(zeros, _bits(node))[..., : scales.shape[-1]]
+        levels, middle = (
+            unpacked(levels, bit_width(node)),
+            np.array(1 << bit_width(node) - 1, np.uint8),
+        )
+        zeros = (
+            middle if zeros is None else unpacked(zeros, bit_width(node))[..., : scales.shape[-1]]
+        )
     block = node.attribute("block_size", 128) or levels.shape[axis]
     # No lookup rounds. Saying that it may lets it share the table with a product that does.
-    table = _weights(node, [levels, scales, zeros], axis, block, rounds=True)
+    table = block_weights(node, 0, [levels, scales, zeros], axis, block, rounds=True)
     return _rows_or_zeros(table, node.input(1), node.attribute("gather_axis", 0))
 
 

@@ -28,7 +28,9 @@ from tensorsmith.frontends.onnx.converters.attention_ops import join_heads, spli
 from tensorsmith.frontends.onnx.converters.ort_fusions import plus
 from tensorsmith.frontends.onnx.converters.parts import split
 from tensorsmith.frontends.onnx.converters.quantized_ops import scaled_product
+from tensorsmith.frontends.onnx.function_bodies import expand_schema
 from tensorsmith.frontends.onnx.node import Node
+from tensorsmith.frontends.onnx.validity import NEWEST_OPSET
 
 _COMMON = "mask_filter_value:f num_heads scale:f unidirectional"
 _PLAIN: dict[str, Any] = {"do_rotary": 0, "past_present_share_buffer": 0}
@@ -281,3 +283,16 @@ def _rotary_embedding(node: Node) -> Any:
         places = first + ops.arange(x.shape[2], dtype=places.dtype, like=x)
     y = ops.rotary_embedding(x, cos, sin, places, node.flag("interleaved"))
     return join_heads(y) if given.ndim == 3 else y
+
+
+@contributes(
+    "LinearAttention",
+    6,
+    "chunk_size kv_num_heads q_num_heads scale:f update_rule:s",
+    state_window=0,
+)
+def _linear_attention(node: Node) -> Any:
+    """ONNX later took it over, as a function."""
+    proto = node.with_attributes().proto
+    proto.domain = ""
+    return expand_schema(proto, NEWEST_OPSET, node.items)
