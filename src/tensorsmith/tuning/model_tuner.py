@@ -13,8 +13,9 @@ from tensorsmith.compiler.driver.options import Options
 from tensorsmith.compiler.driver.tuning_log import Gain, Trial
 from tensorsmith.compiler.graph.control_flow import with_fixed_seeds
 from tensorsmith.compiler.graph.graph import Graph
-from tensorsmith.compiler.graph.passes.algorithms import algorithm_key
+from tensorsmith.compiler.graph.patterns import algorithm_key
 from tensorsmith.compiler.ir.expr import Var
+from tensorsmith.compiler.products.direct import depthwise_conv
 from tensorsmith.measure.comparison import Arrays
 from tensorsmith.measure.profiling.breakdown import MODEL_TIMEOUT
 from tensorsmith.measure.profiling.stopwatch import sizes_at
@@ -172,9 +173,12 @@ class _Duel:
 
 
 def _sites_of(model: TimedModel, key: str | None) -> list[int]:
+    """A depthwise convolution counts with the kernel before it, which it may take in."""
+    groups = [site.group for site in model.sites]
+    nodes = [x for group in groups for x in group.anchors if x.inputs and algorithm_key(x) == key]
+    fed = {x.inputs[0] for x in nodes if x.operator is depthwise_conv}
     return [
         at
-        for at, site in enumerate(model.sites)
-        if key in (None, site.kernel.key)
-        or any(node.inputs and algorithm_key(node) == key for node in site.group.anchors)
+        for at, (site, group) in enumerate(zip(model.sites, groups, strict=True))
+        if key in (None, site.kernel.key) or {*nodes} & {*group.nodes} or fed & {*group.outputs}
     ]

@@ -152,7 +152,10 @@ def _choose_layouts(build: Build) -> None:
 
 
 def _fuse(build: Build) -> None:
-    build.groups = {graph: fuse(graph, layouts) for graph, layouts in build.layouts.items()}
+    decisions = build.blocking.decisions
+    build.groups = {
+        graph: fuse(graph, layouts, decisions) for graph, layouts in build.layouts.items()
+    }
     for graph, groups in () if build.options.target.gpu else build.groups.items():
         update_in_place(graph, groups)
 

@@ -11,9 +11,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tensorsmith.compiler.choices import Decisions
 from tensorsmith.compiler.graph.graph import Graph, Node, Value
 from tensorsmith.compiler.graph.layout import Layouts
 from tensorsmith.compiler.graph.patterns import (
+    algorithm_key,
     is_batched_product,
     is_view,
     pattern,
@@ -119,7 +121,7 @@ def _permuted(tensor: Tensor, order: list[int]) -> Tensor:
     return tensor if order == sorted(order) else transpose(tensor, order)
 
 
-def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
+def fuse(graph: Graph, layouts: Layouts, decisions: Decisions) -> list[Group]:
     """The groups in running order. Consumers are placed first, and producers join them."""
     readers = users(graph)
     views = Views(graph.nodes, readers, layouts)
@@ -139,20 +141,21 @@ def fuse(graph: Graph, layouts: Layouts) -> list[Group]:
         homes[node] = hosts
         for group in hosts:
             group.nodes.insert(0, node)
-    return _chain_windows(groups[::-1], readers, homes)
+    return _chain_windows(groups[::-1], readers, homes, decisions)
 
 
 def _chain_windows(
     groups: list[Group],
     readers: Mapping[Value, Sequence[Node | None]],
     homes: Mapping[Node, Sequence[Group]],
+    decisions: Decisions,
 ) -> list[Group]:
     """Move a cheap convolution into the kernel of the depthwise one that reads it."""
     kept = []
     for group in groups:
         value = group.outputs[0] if len(group.outputs) == 1 else None
         user, *others = readers.get(value, [None]) if value else [None]
-        if user and not others and _is_chained(group, user):
+        if user and not others and _is_chained(group, user, decisions):
             # A view that both read is in both, and must come before its first reader.
             (host,) = homes[user]
             host.nodes, host.chained = list(dict.fromkeys([*group.nodes, *host.nodes])), user
@@ -161,7 +164,7 @@ def _chain_windows(
     return kept
 
 
-def _is_chained(group: Group, user: Node) -> bool:
+def _is_chained(group: Group, user: Node, decisions: Decisions) -> bool:
     if [node.operator for node in (*group.anchors, user)] != [packed_conv, depthwise_conv]:
         return False
     (conv,), image = group.anchors, group.outputs[0]
@@ -169,9 +172,12 @@ def _is_chained(group: Group, user: Node) -> bool:
     sizes, window = static_shape(image.shape[1:]), user.inputs[1].shape[0]
     if user.inputs[0] is not image or image.ndim != 4 or sizes is None or groups != 1:
         return False
+    if packing.instruction.widens:
+        return False
     depth = estimate(product([*kernel, packing.depth]))
     repeated = depth * (estimate(window) - 1) / _BAND_ROWS if sizes[1] > _BAND_ROWS else 0
-    return depth <= _CHAINED_DEPTH and repeated <= _MOST_REPEATED and not packing.instruction.widens
+    is_cheap = depth <= _CHAINED_DEPTH and repeated <= _MOST_REPEATED
+    return bool(decisions.about(algorithm_key(user)).pick("chained", is_cheap, (0, 1)))
 
 
 def _can_join(node: Node, consumers: list[Node], hosts: list[Group], views: Views) -> bool:

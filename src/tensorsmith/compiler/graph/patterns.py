@@ -11,7 +11,7 @@ from tensorsmith.compiler.graph.places import join, put
 from tensorsmith.compiler.ir.buffer import Buffer
 from tensorsmith.compiler.ir.expr import Binary, Call, Load, Reduce
 from tensorsmith.compiler.ir.simplify import simplify
-from tensorsmith.compiler.ir.sizes import same_shape, static_shape
+from tensorsmith.compiler.ir.sizes import format_shape, same_shape, static_shape
 from tensorsmith.compiler.ir.traverse import walk
 from tensorsmith.compiler.lang.operations import ComputeOp, Tensor, operations
 from tensorsmith.compiler.lang.transform import inliner
@@ -98,6 +98,11 @@ def number_in(operand: object) -> float | None:
     if isinstance(operand, Value) and operand.data is not None and operand.data.size == 1:
         return float(operand.data.item())
     return float(operand) if isinstance(operand, int | float) else None
+
+
+def algorithm_key(node: Node) -> str:
+    """Names a convolution to the tuner, and is the same for the operator that replaces it."""
+    return f"{format_shape(node.inputs[0].shape)} to {format_shape(node.outputs[0].shape)}"
 
 
 def is_view(node: Node) -> bool:

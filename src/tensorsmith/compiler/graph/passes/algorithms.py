@@ -13,10 +13,10 @@ from tensorsmith.compiler.graph.graph import Graph, Node, Value
 from tensorsmith.compiler.graph.passes.constants import constant_value
 from tensorsmith.compiler.graph.passes.held_weights import is_lookup
 from tensorsmith.compiler.graph.passes.packing import Blocking, Matrices
-from tensorsmith.compiler.graph.patterns import is_depthwise
+from tensorsmith.compiler.graph.patterns import algorithm_key, is_depthwise
 from tensorsmith.compiler.graph.rewrite import rewrite
 from tensorsmith.compiler.ir.dtype import FLOAT32
-from tensorsmith.compiler.ir.sizes import estimate, format_shape, product, static_shape
+from tensorsmith.compiler.ir.sizes import estimate, product, static_shape
 from tensorsmith.compiler.ops.convolution import add_bias
 from tensorsmith.compiler.ops.paged_attention import paged_attention
 from tensorsmith.compiler.ops.validate import per_axis
@@ -55,7 +55,7 @@ def choose_algorithms(graph: Graph, blocking: Blocking) -> Graph:
 
 
 def _convolution(
-    node: Node, arguments: dict[str, Any], blocking: Blocking, tile: int | None, is_stored: bool
+    node: Node, arguments: dict[str, Any], blocking: Blocking, tile: int | None, is_stored: int
 ) -> Any:
     x, weight = arguments["x"], filters_last(arguments["weight"])
     geometry = {name: arguments[name] for name in ("strides", "pads", "dilations")}
@@ -65,13 +65,11 @@ def _convolution(
     packed = blocking.pack(weight, arguments["groups"], dot)
     if not tile:
         return packed_conv(ops.cast(x, dot.left) if dot else x, None, *packed, **geometry)
+    is_stored = blocking.decisions.about(algorithm_key(node)).pick(
+        "stored filters", is_stored, (0, 1)
+    )
     transformed = transform_filters(*packed, tile) if is_stored else None
     return winograd_conv(x, *packed, geometry["pads"], tile, transformed)
-
-
-def algorithm_key(node: Node) -> str:
-    """Names a convolution to the tuner, and is the same for the operator that replaces it."""
-    return f"{format_shape(node.inputs[0].shape)} to {format_shape(node.outputs[0].shape)}"
 
 
 def _chosen_tile(node: Node, blocking: Blocking) -> int:
@@ -111,7 +109,8 @@ def _cost(conv: Node, tile: int) -> int:
     if not tile:
         return 9 * filters * channels * max(_count(conv, 1), _WEIGHT_COST)
     tiles = _count(conv, tile)
-    each = tiles + _FILTER_COST if _streams(conv, tile) else max(tiles, _WEIGHT_COST)
+    is_large = _filter_bytes(conv, tile) > _CACHED_BYTES
+    each = tiles + _FILTER_COST if is_large else max(tiles, _WEIGHT_COST)
     transforms = tiles * (filters + channels) * _TRANSFORM_COST
     return (tile + 2) ** 2 * (filters * channels * each + transforms)
 

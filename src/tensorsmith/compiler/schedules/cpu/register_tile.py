@@ -65,16 +65,19 @@ class Tile:
         instruction = total.product.instruction
         lanes, columns = machine.lanes(instruction.total), total.column.extent
         width = machine.tile_vectors * lanes
-        # Its weights must stay in the cache, beside those that are on their way.
-        is_deep = 2 * total.column_bytes * width > machine.processor.l2_bytes
-        is_deep = is_deep and machine.tile_vectors > 2 and _reads_panels(flow, total, width // 2)
-        width //= 2 if is_deep else 1
+        # Its weights must stay in the cache, beside the next ones. A narrower tile reads the left
+        # operand more often, which must then be there too.
+        room = machine.processor.l2_bytes // 2
+        is_deep = estimate(total.lefts[0].buffer.nbytes) <= room < total.column_bytes * width
+        may_narrow = machine.tile_vectors > 2 and _reads_panels(flow, total, width // 2)
+        is_narrow = may_narrow and bool(machine.choices.pick("narrow tile", is_deep, (0, 1)))
+        width //= 2 if is_narrow else 1
         # An intrinsic takes only whole vectors.
         is_ragged = bool(instruction.statement) and not same_size(columns % lanes, 0)
         vectors = -(-(width if is_ragged else min(estimate(columns), width)) // lanes)
         height = 1
         if total.row is not None:
-            height = machine.tile_rows(rows or total.row.extent, vectors, taller=is_deep)
+            height = machine.tile_rows(rows or total.row.extent, vectors, taller=is_narrow)
         in_order = total.product.format.block > 1 or _reads_panels(flow, total, width)
         repack = total.rows > 2 * height and not in_order
         if instruction.statement:
