@@ -38,6 +38,8 @@ def steps(stmt: Stmt) -> Iterator[tuple[int, int]]:
     if isinstance(stmt, For):
         is_shared = stmt.kind == "parallel"
         yield (stmt.extent.value, work(stmt.body)) if is_shared else (1, work(stmt))
+    elif isinstance(stmt, If) and "threads()" in str(stmt.condition):
+        yield from steps(stmt.then)
     else:
         yield from (step for body in bodies(stmt) for step in steps(body))
 

@@ -28,7 +28,7 @@ from tensorsmith.compiler.ir.expr import (
     Select,
     Var,
 )
-from tensorsmith.compiler.ir.intrinsics import ARGUMENT_SIZE, FRESH_SEED
+from tensorsmith.compiler.ir.intrinsics import ARGUMENT_SIZE, FRESH_SEED, THREADS
 from tensorsmith.compiler.ir.names import Names
 
 _KEYWORDS = """alignas alignof asm auto begin bool break case char closure const constexpr context
@@ -199,6 +199,8 @@ class ExprPrinter:
                 return f"frame->arguments[{self(parameter)}].shape[{self(axis)}]", UNARY
             case Call(_, function) if function == FRESH_SEED:
                 return "ts_fresh_seed()", UNARY
+            case Call(_, function) if function == THREADS:
+                return "ts_threads(context)", UNARY
             case Call(_, function, arguments):
                 return self._apply(
                     support.call(function, dtype, [a.dtype for a in arguments]), arguments

@@ -49,6 +49,7 @@ INTRINSICS: dict[str, Intrinsic] = {
 REINTERPRET = "reinterpret"  # the same bits as another type of the same width
 ARGUMENT_SIZE = "argument_size"  # (parameter, axis): a size of a tensor passed to an entry
 FRESH_SEED = "fresh_seed"  # (): another number each time, so only ever the value of a host's Let
+THREADS = "threads"  # (): how many this call may use
 
 ANY_LANE = "any_lane"  # only inside expansions: one boolean for a whole vector of them
 CAST_IN_RANGE = "cast_in_range"  # a float, rounded toward zero, as an integer type that holds it

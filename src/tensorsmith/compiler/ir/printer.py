@@ -113,7 +113,7 @@ class Printer:
             case Cast(dtype):
                 return self._call(dtype, expr.children)
             case Call(dtype, function, arguments):
-                typed = [dtype] if dtype != arguments[0].dtype else []
+                typed = [dtype] if arguments and dtype != arguments[0].dtype else []
                 return self._call(function, arguments, *typed)
             case Load(buffer, indices):
                 subscript = ", ".join(map(self._operand, indices)) or "()"

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from tensorsmith.common.target import Target, as_target
 from tensorsmith.compiler.choices import Choices
-from tensorsmith.compiler.ir.build import as_condition
-from tensorsmith.compiler.ir.expr import TRUE, Expr
+from tensorsmith.compiler.ir.build import all_of, as_condition
+from tensorsmith.compiler.ir.dtype import INDEX
+from tensorsmith.compiler.ir.expr import TRUE, Call, Expr
+from tensorsmith.compiler.ir.intrinsics import THREADS
 from tensorsmith.compiler.ir.sizes import estimate
 from tensorsmith.compiler.lang.operations import ComputeOp, Plan, Tensor
 from tensorsmith.compiler.lang.schedule import Schedule, create_schedule
@@ -26,6 +29,7 @@ from tensorsmith.compiler.schedules.cpu.tiler import schedule_blockwise, schedul
 from tensorsmith.compiler.schedules.cpu.winograd_steps import schedule_winograd
 from tensorsmith.compiler.schedules.gpu.rules import gpu_schedule
 
+_FEW_THREADS = 4
 # From the most specific to the most general. A rule gives the stages that it has scheduled.
 _RULES = (
     schedule_product,
@@ -54,18 +58,34 @@ def cases(
     """The schedules of a kernel. The first whose condition holds is to run, and the last's does."""
     if target.gpu:
         return [(TRUE, gpu_schedule(outputs, target.gpu))]
-    general = TRUE, schedule_for(outputs, Machine(target.processor, choices))
-    special = create_schedule(outputs)
-    for stage, plan in _plans(special):
+    general = _by_threads(partial(create_schedule, outputs), target, choices)
+    for stage, plan in _plans(create_schedule(outputs)):
         if isinstance(plan, Product) and plan.often_one_row:
-            total = Sum(plan, stage.op)
             # Loops of its own are worth their code for weights from memory, or to be decoded.
-            size = sum(estimate(w.nbytes) for w in total.weights)
+            size = sum(estimate(w.nbytes) for w in Sum(plan, stage.op).weights)
             if size >= target.processor.l2_bytes or plan.decoded is not None:
-                stage.op = replace(stage.op, plan=replace(plan, row=None))
                 is_one = as_condition(stage.op.axis[plan.row].extent == 1)
-                return [(is_one, _by_the_rules(special, Machine(target.processor))), general]
-    return [general]
+                special = _by_threads(partial(_one_row, outputs, stage.op), target, Choices())
+                return [*((all_of(is_one, test), one) for test, one in special), *general]
+    return general
+
+
+def _one_row(outputs: Sequence[Tensor], op: ComputeOp) -> Schedule:
+    schedule = create_schedule(outputs)
+    assert isinstance(op.plan, Product)
+    schedule[op].op = replace(op, plan=replace(op.plan, row=None))
+    return schedule
+
+
+def _by_threads(
+    begin: Callable[[], Schedule], target: Target, choices: Choices
+) -> list[tuple[Expr, Schedule]]:
+    """The usual schedule, after one for calls with more threads than that has tasks."""
+    usual = TRUE, _by_the_rules(begin(), machine := Machine(target.processor, choices))
+    if not machine.task_counts:
+        return [usual]
+    is_crowded = as_condition(Call(INDEX, THREADS, ()) > max(*machine.task_counts, _FEW_THREADS))
+    return [(is_crowded, _by_the_rules(begin(), replace(machine, has_many_cores=True))), usual]
 
 
 def _by_the_rules(schedule: Schedule, machine: Machine) -> Schedule:

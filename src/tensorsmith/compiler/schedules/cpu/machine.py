@@ -25,8 +25,19 @@ _MOST_ROWS = 10
 
 @dataclass(frozen=True)
 class Machine:
+    """A schedule for one that `has_many_cores` gives up some speed for more tasks. Afterwards,
+    `task_counts` are those of the loops that would."""
+
     processor: Processor
     choices: Choices = field(default_factory=Choices)
+    has_many_cores: bool = False
+    task_counts: list[int] = field(default_factory=list)
+
+    def lacks_tasks(self, count: Dim) -> bool:
+        if not isinstance(count, int) or count >= MANY_CORES:
+            return False
+        self.task_counts.append(count)
+        return self.has_many_cores
 
     def lanes(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.size

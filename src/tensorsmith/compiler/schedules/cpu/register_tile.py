@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tensorsmith.common.target import CACHE_LINE
 from tensorsmith.compiler.ir.expr import Axis, Dim, Select
-from tensorsmith.compiler.ir.sizes import estimate, same_size
+from tensorsmith.compiler.ir.sizes import estimate, product, same_size
 from tensorsmith.compiler.ir.traverse import walk
 from tensorsmith.compiler.lang.operations import ComputeOp, Tensor, is_unit
 from tensorsmith.compiler.lang.stage import Stage
@@ -94,6 +95,11 @@ class Tile:
         if total.row is None and multiple == 1:
             # One row runs at the speed of memory, which is higher for several streams than for one.
             width = lanes * machine.choices.pick("vectors to a row", _ROW_VECTORS, (2, 4))
+            is_large = total.column_bytes * estimate(columns) >= machine.processor.l2_bytes
+            if is_large and machine.lacks_tasks(
+                product(a.extent for a in total.batch) * columns // width
+            ):
+                width = CACHE_LINE // instruction.total.size
         return Tile(height, width, multiple, repack)
 
 

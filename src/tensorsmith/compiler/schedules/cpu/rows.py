@@ -32,7 +32,7 @@ def schedule_rows(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stage]
     statistics = [m for m in members if m.op.reduce_axis and volume(m.op.axis) < volume(axes)]
     if not within or not statistics:
         return []
-    work = volume(axes) * len(members) // 2
+    work = sum(max(volume(axes), volume(m.leaves) // 2) for m in members) // 2
     if volume(rows) < _FEWEST_ROWS and volume(within) * 4 > machine.processor.l2_bytes:
         return []
     lanes = axes[-1]

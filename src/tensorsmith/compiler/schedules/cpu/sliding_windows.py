@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tensorsmith.compiler.ir.expr import Axis
 from tensorsmith.compiler.ir.simplify import Simplifier
+from tensorsmith.compiler.ir.sizes import ceil_divide, product
 from tensorsmith.compiler.lang.stage import Stage
 from tensorsmith.compiler.products.plans import Bands
 from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow, is_padding
@@ -97,13 +98,20 @@ def schedule_window(flow: Dataflow, stage: Stage, machine: Machine) -> list[Stag
 
 def _in_bands(store: Stage, plan: Bands, slide: _Slide, machine: Machine) -> Axis:
     """Let each task make one panel of the image's channels for a band of rows, which then stays
-    in the cache. Gives the loop over the panel's channels."""
+    in the cache. Gives the loop over the panel's channels, or for many cores over all."""
     rows, positions, channels = store.leaves[-3:]
     row_bytes = volume([positions]) * slide.stride**2 * machine.tile_bytes
     tallest = min(max(machine.processor.l2_bytes // 2 // row_bytes, 4), plan.rows)
     height = -(-volume([rows]) // -(-volume([rows]) // tallest))
-    bands, rows = store.split(rows, machine.choices.pick("rows to a band", height, (4, 7, 14, 28)))
-    panels, channels = store.split(channels, machine.tile_bytes // plan.image.dtype.size)
+    height = machine.choices.pick("rows to a band", height, (4, 7, 14, 28))
+    width = machine.tile_bytes // plan.image.dtype.size
+    others = product(axis.extent for axis in store.leaves[:-3])
+    if machine.lacks_tasks(
+        others * ceil_divide(rows.extent, height) * ceil_divide(channels.extent, width)
+    ):
+        return channels
+    bands, rows = store.split(rows, height)
+    panels, channels = store.split(channels, width)
     store.reorder(bands, panels, rows, positions, channels)
     task = store.fuse(*store.leaves[:-3])
     store.parallel(task)

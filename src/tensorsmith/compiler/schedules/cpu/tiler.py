@@ -80,7 +80,9 @@ def schedule_product(
         sums.compute_root()
         sums = flow.schedule[flow.schedule.pad(sums.op.output(0), sums.op.axis[-2], tile.height)]
     tiled = [] if total.row is None else parts[total.row], parts[total.column]
-    work = volume([*sums.op.axis, *sums.op.reduce_axis]) // machine.lanes(product.instruction.total)
+    # One row takes as long as its weights do to arrive.
+    work = volume([*sums.op.axis, *sums.op.reduce_axis])
+    work //= 2 if total.row is None else machine.lanes(product.instruction.total)
     prepares = bool(packed or chain or blocks.streams)
     task, tiles, within = _cut(store, tiled, tile, blocks, work, whole=prepares, peel=not pairs)
 
