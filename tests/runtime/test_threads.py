@@ -148,7 +148,7 @@ def test_an_open_size_is_shared_among_threads_once_it_is_large(tmp_path):
 
 def test_loops_for_many_threads_give_the_same_bits(tmp_path):
     graph, inputs = ts.Graph(), (normal(1, 16, 9, 9), normal(1, 1024))
-    image = ts.ops.conv(graph.input("image", inputs[0].shape), normal(80, 16, 1, 1))
+    image = ts.ops.relu(ts.ops.conv(graph.input("image", inputs[0].shape), normal(80, 16, 1, 1)))
     image = ts.ops.conv(image, normal(80, 1, 3, 3), pads=1, groups=80)
     graph.output("chain", ts.ops.conv(image, normal(4, 80, 1, 1)))
     graph.output("row", graph.input("x", inputs[1].shape) @ normal(1024, 320))
