@@ -16,8 +16,9 @@ from tensorsmith.runtime.module import Module
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomUniform"}
 _RANDOM |= {"RandomNormalLike", "RandomUniformLike"}
 _QUANTISING = {"DynamicQuantizeLinear", "QuantizeLinear"}
-# One step of one activation, as a share of a product's result.
-_ROUNDED_PRODUCT = 1e-2
+# How far rounding activations to 8 bits moves a result. ONNX Runtime also rounds an LSTM's state in
+# each step, which we do not: that moves the results of trained ones by up to 2e-2.
+_ROUNDING_ERRORS = {"DynamicQuantizeLSTM": 5e-2, "DynamicQuantizeMatMul": 1e-2, "MatMulNBits": 1e-2}
 
 
 def _quantises(node: onnx.NodeProto) -> bool:
@@ -30,7 +31,7 @@ def _rounds_inside(node: onnx.NodeProto) -> bool:
     """Whether it gives floats, from activations that it rounds to 8 bits."""
     if node.op_type == "MatMulNBits":
         return surgery.attribute(node, "accuracy_level") == 4
-    return node.op_type in ("DynamicQuantizeLSTM", "DynamicQuantizeMatMul")
+    return node.op_type in _ROUNDING_ERRORS
 
 
 def _conditions_around_rounding(model: onnx.ModelProto) -> set[str]:
@@ -89,8 +90,14 @@ class Layers:
         drawing = list(random_nodes(model))
         self._drawn = {name for node in drawing for name in node.output}
         self._rounded = {node.output[0] for node in self._nodes if _quantises(node)}
-        self._coarse = {x for node in filter(_rounds_inside, self._nodes) for x in node.output if x}
-        self._lasting = {info.name for info in model.graph.output} | self._rounded | self._coarse
+        self._coarse = {
+            name: _ROUNDING_ERRORS[node.op_type]
+            for node in filter(_rounds_inside, self._nodes)
+            for name in filter(None, node.output)
+        }
+        self._lasting = (
+            {info.name for info in model.graph.output} | self._rounded | self._coarse.keys()
+        )
         self.notes: list[str] = []
         if drawing:
             more = f" and {len(drawing) - 1} more" if drawing[1:] else ""
@@ -105,8 +112,8 @@ class Layers:
             )
         if self._coarse:
             self.notes.append(
-                "each product that rounds its activations to 8 bits was compared to within "
-                f"{_ROUNDED_PRODUCT:g} and then taken from the reference"
+                "each layer that rounds its activations to 8 bits was compared to within "
+                f"{max(self._coarse.values()):g} and then taken from the reference"
             )
 
     def outputs(self) -> list[Comparison]:
@@ -128,7 +135,7 @@ class Layers:
         if not shown:
             return []
         probe = surgery.exposing(self._model, shown)
-        excused = self._drawn | self._rounded | self._coarse
+        excused = self._drawn | self._rounded | self._coarse.keys()
         pinned = surgery.pin(probe, {n: x for n, x in self._expected.items() if n in excused})
         actual = run_on(self._build(probe), self._inputs | pinned)
         return [self._judged(name, actual[name]) for name in shown]
@@ -136,7 +143,7 @@ class Layers:
     def _judged(self, name: str, actual: Array) -> Comparison:
         if name in self._rounded:
             return compare_rounded(name, actual, self._expected[name])
-        least = _ROUNDED_PRODUCT if name in self._coarse else 0
+        least = self._coarse.get(name, 0)
         return compare(name, actual, self._expected[name], max(self._tolerance, least))
 
 
