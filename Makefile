@@ -43,6 +43,7 @@ bench: $(VENV)/bench.installed
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 	$(BIN)/python benchmarks/open_sizes.py
+	$(BIN)/python benchmarks/task_counts.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/quantization.py
 	$(BIN)/python benchmarks/language_models.py
