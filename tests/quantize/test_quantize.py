@@ -53,6 +53,20 @@ def perceptron(*weights, rows=16):
     return graph
 
 
+def test_a_transformer_needs_no_data_and_each_row_has_its_own_scale():
+    graph, weight = ts.Graph(), normal(96, 80)
+    graph.output("y", graph.input("x", (1, "n", 96)) @ weight)
+    result = quantize(graph)
+    assert [layer.dtype for layer in result.report.layers] == ["int8"]
+    assert result.report.error is None
+    x = normal(1, 6, 96) * np.float32([1e-12, 1, 1e12, 0, 1, 1])[:, None]
+    x[0, 4, 7] = np.nan
+    found, wanted = result.module(x)[0], (x @ weight)[0]
+    for row in (0, 1, 2, 5):
+        assert np.linalg.norm(found[row] - wanted[row]) < 0.03 * np.linalg.norm(wanted[row])
+    assert not found[3].any() and np.isnan(found[4]).all()
+
+
 def test_a_fully_quantised_network_is_small_and_close_and_says_so():
     images, original = normal(24, 3, 8, 8), ts.compile(residual_network())
     result = quantize(residual_network(), images, mixed=False)

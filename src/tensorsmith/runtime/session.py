@@ -74,7 +74,7 @@ class Session:
             else None
         )
         axis, dtype = self._function._in_place[parameter.name], abi.numpy_dtype(parameter.dtype)
-        if room is None or room.size < size or (axis and not np.size(before)):
+        if room is None or room.size < size or (axis and not room.size):
             if axis:
                 return np.empty(shape, dtype)  # The library writes any other memory row by row.
             grows = before is not None and np.shape(before) != shape

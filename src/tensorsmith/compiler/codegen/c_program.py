@@ -83,7 +83,7 @@ def _defaults(entry: Entry) -> str:
 
 
 def _places(entry: Entry) -> str:
-    places = {}
+    places: dict[Buffer, tuple[int, int]] = {}
     for buffer in entry.in_place:
         axis = entry.outermost.get(buffer, 0)
         places |= {buffer: (-1, axis), entry.state[buffer]: (entry.parameters.index(buffer), axis)}

@@ -14,7 +14,15 @@ from tensorsmith.compiler.ir.build import as_index, cast, const, select
 from tensorsmith.compiler.ir.dtype import INT32, DType
 from tensorsmith.compiler.ir.expr import Dim, Expr
 from tensorsmith.compiler.ir.simplify import simplify
-from tensorsmith.compiler.ir.sizes import normal, product, ravel, round_up, same_size, unravel
+from tensorsmith.compiler.ir.sizes import (
+    estimate,
+    normal,
+    product,
+    ravel,
+    round_up,
+    same_size,
+    unravel,
+)
 from tensorsmith.compiler.lang.define import compute, reduce_axis
 from tensorsmith.compiler.lang.operations import Tensor
 from tensorsmith.compiler.lang.reducers import sum_over
@@ -93,7 +101,11 @@ def packed_conv(
 
     left = packing.rows_of(under, product(pixels), groups, *kernel, depth)
     # A dot product fills whole vectors, to which a schedule can round up only one group's columns.
-    columns = round_up(each, lanes // packing.instruction.run) if is_dot and groups != 1 else each
+    columns = (
+        round_up(each, estimate(lanes) // packing.instruction.run)
+        if is_dot and groups != 1
+        else each
+    )
     flat = packing.planned(compute((groups, product(pixels), columns), element, "product"), 1)
 
     def unflatten(n: Expr, f: Expr, *position: Expr) -> Expr:

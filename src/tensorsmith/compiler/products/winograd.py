@@ -49,6 +49,7 @@ TILE_SIZES = tuple(_POSITIVE_POINTS)
 # While a tile's sum of squares is within this many times a window's, the rounding errors of the
 # one stay below 1e-3 of the other's results.
 _MOST_CONTRAST = 2.0**14
+_POINTS_FIRST = (0, 2, 3, 1, 4)
 _Reader = Callable[..., Expr]
 
 
@@ -145,7 +146,7 @@ def _filter_steps(panels: Sequence[Tensor], packing: Packing, tile: int) -> tupl
 @operator
 def transform_filters(panels: Sequence[Tensor], packing: Packing, tile: int) -> Tensor:
     """`G g G^T` as `[panel, point, point, step, lane]`."""
-    result: Tensor = transpose(_filter_steps(panels, packing, tile)[1], (0, 2, 3, 1, 4))
+    result: Tensor = transpose(_filter_steps(panels, packing, tile)[1], _POINTS_FIRST)
     return result
 
 
@@ -172,11 +173,13 @@ def winograd_conv(
 
     def multiply(a: Expr, b: Expr, t: Expr, f: Expr) -> Expr:
         panel, lane = f // width, f % width
-        weight = made[1][panel, c, a, b, lane] if made else transformed[panel, a, b, c, lane]
-        return sum_over(data[t, a, b, c] * weight, c)
+        return sum_over(data[t, a, b, c] * weights[panel, a, b, c, lane], c)
 
     width, depth = panels[0].shape[-1], packing.depth
-    made = _filter_steps(panels, packing, tile) if transformed is None else None
+    made, weights = None, transformed
+    if weights is None:
+        made = _filter_steps(panels, packing, tile)
+        weights = transpose(made[1], _POINTS_FIRST)
     half_data, data = _along_both_axes(
         "data", partial(_transform_data, tile), patch, ((tiles,), side, side, depth)
     )

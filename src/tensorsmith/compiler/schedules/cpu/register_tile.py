@@ -148,8 +148,9 @@ def accumulate_in_registers(stage: Stage, product: Product, machine: Machine) ->
 
 def _multiply_pairs(stage: Stage, total: Sum, machine: Machine) -> None:
     """A vector holds a few columns of two rows. Each turn gathers its steps of all the rows."""
-    assert total.row is not None
-    instruction, left = total.product.instruction, stage.schedule[total.lefts[0].buffer]
+    instruction, matrix = total.product.instruction, total.lefts[0].buffer
+    assert total.row is not None and isinstance(matrix, Tensor)
+    left = stage.schedule[matrix]
     left.compute_at(stage, stage.leaves[-3])
     in_registers(left)
     lanes = machine.lanes(instruction.total)
