@@ -190,7 +190,7 @@ static int32_t provide(TSContext* context, TSFrame* frame, int32_t index, const 
 
 int32_t ts_output(TSContext* context, TSFrame* frame, int32_t index, const int64_t* shape) {
   TS_TRY(provide(context, frame, index, shape));
-  const TSPlace* place = frame->function->places ? &frame->function->places[index] : NULL;
+  const TSCarried* place = frame->function->places ? &frame->function->places[index] : NULL;
   if (!place || place->source < 0 || frame->output_sizes) return 0;
   const TSParameter* parameter = &frame->function->parameters[index];
   TSArgument *to = &frame->arguments[index], *from = &frame->arguments[place->source];

@@ -81,10 +81,10 @@ typedef struct TSDefault {
   const int64_t* shape;
 } TSDefault;
 
-typedef struct TSPlace {
+typedef struct TSCarried {
   int32_t source;    /* the input whose place an output takes, or -1 */
   int32_t outermost; /* the axis that kernels store first */
-} TSPlace;
+} TSCarried;
 
 typedef int32_t (*TSBody)(TSContext* context, TSFrame* frame);
 
@@ -95,7 +95,7 @@ struct TSFunction {
   int32_t count;
   bool needs_outputs; /* some size can be read only from an output */
   const TSDefault* defaults; /* one for each optional input */
-  const TSPlace* places;     /* one for each parameter, if any state is changed in place */
+  const TSCarried* places;     /* one for each parameter, if any state is changed in place */
 };
 
 typedef struct TSProgram {

@@ -127,7 +127,7 @@ static int32_t stage(TSContext* context, TSArgument* argument) {
 
 int32_t ts_stage_arguments(TSContext* context, TSFrame* frame) {
   const TSParameter* parameters = frame->function->parameters;
-  const TSPlace* places = frame->function->places;
+  const TSCarried* places = frame->function->places;
   TSArgument* arguments = frame->arguments;
   for (int32_t i = 0; i < frame->function->count; ++i) {
     const TSTensor* tensor = arguments[i].tensor;

@@ -43,6 +43,7 @@ from tensorsmith.compiler.products.weight_formats import plain
 _Packed: TypeAlias = tuple[list[Value], Packing]
 # Of converting one activation, in multiply-adds.
 _NARROWING_COST = 24
+_SMALL_HEAD = 0.1
 _WIDEST_TILE = 256  # in bytes, of any processor
 
 
@@ -109,6 +110,10 @@ class Matrices:
         factors = (node.inputs[1] for node in graph.nodes if node.operator is ops.matmul)
         self._multiplied = list(filter(None, map(Held.behind, factors)))
         self._tied: list[tuple[Held, _Packed]] = []
+        # A small last product, such as a classifier's, would gain little and pass on all its error.
+        weights = (node.inputs[1] for node in graph.nodes if node.operator in (ops.matmul, ops.conv))
+        *others, last = [0, *(estimate(product(x.shape)) for x in weights if x.is_constant)]
+        self._head = self._multiplied[-1:] if last < _SMALL_HEAD * sum(others) else []
 
     def product(self, a: Value, b: Value) -> Any:
         choices = None
@@ -121,8 +126,8 @@ class Matrices:
         if (held := Held.behind(b)) is None:
             return None
         packed, factors = next((known for tied, known in self._tied if tied == held), None), None
-        rows = product(a.shape[:-1])
-        if not (packed or choices) and (dot := self._blocking.narrow_for(b, rows)):
+        dot = self._blocking.narrow_for(b, product(a.shape[:-1]))
+        if dot and not (packed or choices or (a.ndim == 2 and held in self._head)):
             return packed_matmul(ops.cast(a, dot.left), *self._blocking.pack(b, 1, dot))
         if packed is None:
             stored = in_planes(b, self._blocking.weights, balance=True) or _as_it_is(b)
