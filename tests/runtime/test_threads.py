@@ -29,7 +29,7 @@ def mask(task=0):
     return sorted(os.sched_getaffinity(int(task)))
 
 def report():
-    before, x = set(os.listdir("/proc/self/task")), np.ones((8, 8), "float32")
+    before, x = set(os.listdir("/proc/self/task")), np.ones((256, 256), "float32")
     (module := ts.load_module(sys.argv[1], threads=2))(x, x)
     (worker,) = set(os.listdir("/proc/self/task")) - before
     child = Worker()

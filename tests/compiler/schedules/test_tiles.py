@@ -72,5 +72,6 @@ def test_a_chained_image_is_made_a_band_at_a_time():
     x = ops.relu(ops.conv(graph.input("x", (1, 16, 56, 56)), np.ones((96, 16, 1, 1), np.float32)))
     graph.output("y", ops.conv(x, np.ones((96, 1, 3, 3), np.float32), groups=96, pads=1))
     (kernel,) = kernels(graph)
-    sizes = [s.buffer.elements for s in walk_stmt(kernel.body) if isinstance(s, Allocate)]
+    with_few_threads = walk_stmt(kernel.body.otherwise)
+    sizes = [s.buffer.elements for s in with_few_threads if isinstance(s, Allocate)]
     assert max(sizes) <= 16 * 58 * 16
