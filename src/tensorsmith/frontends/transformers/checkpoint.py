@@ -105,7 +105,7 @@ def _loader(name: str, config: Any) -> Any:
     if sentence_modules(name):
         is_bare = saved and saved.__name__.endswith("Model") and not saved.can_generate()
         return saved if is_bare else transformers.AutoModel
-    if saved and not saved.can_generate():
+    if saved and not saved.can_generate() and saved.__name__ != "WhisperModel":
         return saved
     if config.model_type == "whisper":
         return transformers.AutoModelForSpeechSeq2Seq

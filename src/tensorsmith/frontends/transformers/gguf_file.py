@@ -29,8 +29,8 @@ from tensorsmith.frontends.transformers.checkpoint import reading
 from tensorsmith.frontends.transformers.gguf_settings import completed_config
 from tensorsmith.frontends.transformers.tracing import Stored
 
-_DECODERS = """falcon gemma2 gemma3 gemma4 gpt2 llama minimax-m2 mistral nemotron phi3 qwen2
-qwen2moe qwen3 qwen3moe stablelm starcoder2"""
+_DECODERS = """falcon gemma2 gemma3 gemma4 gpt2 llama minimax-m2 nemotron phi3 qwen2 qwen2moe
+qwen3 qwen3moe stablelm starcoder2"""
 # A file names one token that ends a text, and a turn of a chat may end with another.
 _ENDS = "<|end|> <|endoftext|> <|end_of_text|> <|eom_id|> <|eot_id|> <|im_end|> <end_of_turn>"
 
@@ -71,7 +71,8 @@ class GgufFile:
     def _reading(self) -> Iterator[None]:
         """gguf takes seconds over a vocabulary, so transformers gets the reader that is open."""
         opened = patch.object(gguf, "GGUFReader", lambda _: self._reader)
-        with reading(self._path), originating_in(self._path), opened:
+        quiet = patch.object(theirs, "tqdm", lambda items, **_: items)
+        with reading(self._path), originating_in(self._path), opened, quiet:
             yield
 
     def _pretrained(self, loader: Any, **options: Any) -> Any:
@@ -130,7 +131,7 @@ class GgufFile:
     def _read_weights(self, model: Any) -> dict[str, list[torch.Tensor]]:
         """transformers renames and reorders each plane as it would the floats."""
         processor = theirs.TENSOR_PROCESSORS.get(self._kind, theirs.TensorProcessor)(self._settings)
-        names = theirs.get_gguf_hf_weights_map(model, processor)
+        names = theirs.get_gguf_hf_weights_map(model, processor, self._kind)
         found: list[dict[str, Any]] = [{}, {}, {}]
         kinds: dict[str, Any] = {}
         for tensor in self._weights:

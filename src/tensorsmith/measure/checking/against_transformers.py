@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorsmith.measure.checking.output_check import OutputCheck, Report
 from tensorsmith.measure.comparison import Arrays
-from tensorsmith.measure.random_inputs import Shapes
+from tensorsmith.measure.random_inputs import Shapes, random_array, with_shapes, with_sizes
 from tensorsmith.runtime.description import Parameter
 from tensorsmith.text.model import Model, text_metadata
 from tensorsmith.text.session import Session
@@ -93,7 +93,18 @@ class TransformersCheck(OutputCheck):
     def run(
         self, given: Arrays, shapes: Shapes, tolerance: float | None = None, seed: int = 0
     ) -> Report:
-        report = super().run(given, shapes, tolerance, seed)
+        report = super().run(self._with_ends(given, shapes, seed), shapes, tolerance, seed)
         if self._gguf and (types := self._gguf.rounded_types):
             report.notes.append(f"weights of {' and '.join(types)} were rounded to 8 bits")
         return report
+
+    def _with_ends(self, given: Arrays, shapes: Shapes, seed: int) -> Arrays:
+        """A classifier such as BART's answers at the token that ends each text."""
+        config, drawn = self._model.config, with_sizes(with_shapes(self.parameters, shapes), given)
+        for parameter in drawn if config.is_encoder_decoder else ():
+            if parameter.name == "input_ids":
+                words = range(config.eos_token_id + 1, config.vocab_size)
+                tokens = random_array(parameter, np.random.default_rng(seed), words)
+                tokens[:, -1] = config.eos_token_id
+                return {**given, parameter.name: tokens}
+        return given
