@@ -18,6 +18,7 @@ from tensorsmith.text.transcriber import Transcriber
 
 # A decoder gets a prompt, and then so many tokens one by one, over the end of a page.
 _PROMPT, _STEPS = 60, 8
+_SAMPLES = 16000
 _OF_8_BITS = 5e-2
 
 
@@ -93,6 +94,9 @@ class TransformersCheck(OutputCheck):
     def run(
         self, given: Arrays, shapes: Shapes, tolerance: float | None = None, seed: int = 0
     ) -> Report:
+        if self._model.main_input_name == "input_values" and not (given or shapes):
+            open_ended = (p for p in self.parameters if p.shape and p.shape[-1] == "length")
+            shapes = {p.name: (2, _SAMPLES) for p in open_ended}
         report = super().run(self._with_ends(given, shapes, seed), shapes, tolerance, seed)
         if self._gguf and (types := self._gguf.rounded_types):
             report.notes.append(f"weights of {' and '.join(types)} were rounded to 8 bits")
