@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tensorsmith.compiler import ops
 from tensorsmith.compiler.graph.graph import Graph, Node, Value
 from tensorsmith.compiler.graph.passes.constants import constant_value
+from tensorsmith.compiler.graph.passes.quantized_swish import fuse_quantized_swish
 from tensorsmith.compiler.graph.patterns import is_view
 from tensorsmith.compiler.graph.rewrite import rewrite
 from tensorsmith.compiler.ir.dtype import FLOAT32, INT32
@@ -56,7 +57,7 @@ def fold_quantization(graph: Graph) -> Graph:
             return _integer_average(node, arguments)
         return None
 
-    return rewrite(graph, rule)
+    return fuse_quantized_swish(rewrite(graph, rule))
 
 
 @dataclass(frozen=True)
