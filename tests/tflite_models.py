@@ -90,7 +90,8 @@ class Written:
         """`options` are a table of the schema, or the bytes of a custom operator."""
         operator = schema.OperatorT(len(self.model.operatorCodes), inputs, outputs)
         number = getattr(schema.BuiltinOperator, name, schema.BuiltinOperator.CUSTOM)
-        self.model.operatorCodes.append(schema.OperatorCodeT(min(number, 127), name, 1, number))
+        custom = name if number == schema.BuiltinOperator.CUSTOM else None
+        self.model.operatorCodes.append(schema.OperatorCodeT(min(number, 127), custom, 1, number))
         if isinstance(options, bytes):
             operator.customOptions = list(options)
         elif options:

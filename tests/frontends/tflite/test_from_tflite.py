@@ -57,8 +57,12 @@ def test_only_the_input_is_transposed_and_convolutions_pad(floats, levels):
 
 def test_int8_is_multiplied_as_integers_and_checked_layer_by_layer(levels):
     check = open_check(levels, ts.compile)
-    assert "integer_depthwise" in check.module.get_source("graph")
+    assert all(
+        name in check.module.get_source("graph") for name in ("integer_dep", "rounded_swish")
+    )
     report = check.run({}, {})
+    ours, theirs = check.module.run(report.inputs), litert(levels, xnnpack=True)(report.inputs)
+    assert np.abs(ours["scores"].astype(int) - theirs["scores"]).max() <= 2
     assert report.agrees and report.reference == "LiteRT"
     found = json.loads(import_model(levels).metadata["quantization"])
     assert found["scores"] == {"scale": 1 / 256, "zero_point": -128}

@@ -88,7 +88,9 @@ def _places(entry: Entry) -> str:
         axis = entry.outermost.get(buffer, 0)
         places |= {buffer: (-1, axis), entry.state[buffer]: (entry.parameters.index(buffer), axis)}
     rows = (places.get(p, (-1, 0)) if isinstance(p, Buffer) else (-1, 0) for p in entry.parameters)
-    return f"(const TSCarried[]){{{', '.join(f'{{{a}, {b}}}' for a, b in rows)}}}" if places else "0"
+    return (
+        f"(const TSCarried[]){{{', '.join(f'{{{a}, {b}}}' for a, b in rows)}}}" if places else "0"
+    )
 
 
 def _needs_outputs(entry: Entry) -> bool:

@@ -74,7 +74,10 @@ def _failure(path: Path, step: str, said: str) -> Error:
         return ModelError(
             f"{path} is an HDF5 file with at most weights, not a Keras model", hint=hint
         )
-    return ModelError(f"TensorFlow cannot load {path}: {_brief(said)}")
+    older = "if Keras 2 wrote it, load it with tf_keras, and compile what `model.export` writes"
+    is_older = path.suffix.lower() in (".h5", ".hdf5") and "Unable to" not in said
+    cause = f"TensorFlow cannot load {path}: {_brief(said)}"
+    return ModelError(cause, hint=older if is_older else None)
 
 
 def _named(model: Model, inputs: Sequence[str], outputs: Sequence[str]) -> Model:

@@ -23,6 +23,8 @@ from tensorsmith.runtime.module import Module
 _PRODUCTS = ("CONV", "FULLY_CONNECTED", "BATCH_MATMUL", "LSTM")
 # Of a tensor's largest magnitude, where LiteRT rounds inside a layer and we do not.
 _INNER_ROUNDING = 0.05
+# LiteRT interpolates its 16-bit functions in tables, so a step is one of 8 bits.
+_STEPS = {"int16": 256}
 _LEVELS_NOTE = (
     "rounding magnifies tiny differences, so each quantised tensor was compared to within one "
     "step and then taken from the reference"
@@ -108,7 +110,8 @@ class LiteRtCheck(OutputCheck):
                     break
             else:
                 subgraph = self._model.subgraphs.index(self._signature.subgraph)
-                return {tensor: _read(peer, tensor, subgraph) for tensor in wanted}
+                found = {tensor: _read(peer, tensor, subgraph) for tensor in wanted}
+                return {tensor: array for tensor, array in found.items() if array is not None}
         cause = f"LiteRT lacks the custom or Flex operators of {self.path}"
         raise UnsupportedError(cause, hint="check the model that it was made from")
 
@@ -143,12 +146,13 @@ class LiteRtCheck(OutputCheck):
     def _explain(self, report: Report) -> None:
         """Layers that round are excused. What differs after that is found among all layers."""
         layers = [one for one in self._signature.subgraph.operators if _is_layer(one)]
-        inner = {x for one in layers if self._rounds_inside(one) for x in one.outputs}
-        rounded = [x for one in layers if not keeps_levels(one) for x in one.outputs]
-        excused = dict.fromkeys(x for x in rounded if x.quantization or x in inner)
-        producers = {x: one for one in layers for x in one.outputs}
         outputs = self._signature.outputs
-        expected = self._tensors(report.inputs, [*producers, *outputs.values()])
+        made = [x for one in layers for x in one.outputs]
+        expected = self._tensors(report.inputs, [*made, *outputs.values()])
+        producers = {x: one for one in layers for x in one.outputs if x in expected}
+        inner = {x for x, one in producers.items() if self._rounds_inside(one)}
+        rounded = (x for x, one in producers.items() if not keeps_levels(one))
+        excused = dict.fromkeys(x for x in rounded if x.quantization or x in inner)
 
         def compared(shown: Collection[Tensor]) -> Iterator[tuple[Tensor, Comparison]]:
             pinned = {_key(x): expected[x] for x in excused}
@@ -157,9 +161,12 @@ class LiteRtCheck(OutputCheck):
             for x in shown:
                 ours, theirs = actual[f"{_key(x)} of ours"], expected[x]
                 room = _INNER_ROUNDING * _range(theirs, x) if x in inner else 0
-                room = max(room, 1) if x.quantization and x in excused else room
+                room = (
+                    max(room, _STEPS.get(x.dtype, 1)) if x.quantization and x in excused else room
+                )
                 yield x, _compare(x.name, ours, theirs, report.tolerance, room)
 
+        found: dict[Tensor, Comparison] = {}
         if excused:
             report.notes += [_LEVELS_NOTE] * any(x.quantization for x in excused)
             report.notes += [_INNER_NOTE] * bool(inner)
@@ -167,8 +174,6 @@ class LiteRtCheck(OutputCheck):
             report.outputs = [replace(found[x], name=name) for name, x in outputs.items()]
             if all(result.agrees for result in found.values()):
                 return
-        else:
-            found = {}
         for tensor, result in (*compared(producers), *found.items()):
             if not result.agrees and (layer := producers.get(tensor)):
                 report.first = f"{layer.name} {layer.label!r}", result
@@ -187,15 +192,14 @@ class LiteRtCheck(OutputCheck):
         return is_quantised and is_inexact and any(name in operator.name for name in _PRODUCTS)
 
 
-def _read(peer: Any, tensor: Tensor, subgraph: int) -> Array:
+def _read(peer: Any, tensor: Tensor, subgraph: int) -> Array | None:
+    """LiteRT has no data for a tensor without elements, or for an unused result of a loop."""
     try:
         return np.asarray(peer.get_tensor(tensor.index, subgraph))
     except ValueError:
-        # It does not give a tensor that has no elements.
-        details = peer._get_tensor_details(tensor.index, subgraph)
-        if details["shape"].all():
-            raise
-        return np.zeros(details["shape"], details["dtype"])
+        details = peer.get_tensor_details(subgraph)
+        shape, dtype = next((x["shape"], x["dtype"]) for x in details if x["index"] == tensor.index)
+        return None if shape.all() else np.zeros(shape, dtype)
 
 
 def _is_layer(operator: Operator) -> bool:

@@ -28,6 +28,7 @@ class _ConvertedCheck(OutputCheck):
         self, path: Path, build: Callable[[Any], Module], library: Module | None = None
     ) -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
         self._model = convert(path, self.kind)
         super().__init__(path, lambda _: build(self._model), library)
 

@@ -111,7 +111,9 @@ class Matrices:
         self._multiplied = list(filter(None, map(Held.behind, factors)))
         self._tied: list[tuple[Held, _Packed]] = []
         # A small last product, such as a classifier's, would gain little and pass on all its error.
-        weights = (node.inputs[1] for node in graph.nodes if node.operator in (ops.matmul, ops.conv))
+        weights = (
+            node.inputs[1] for node in graph.nodes if node.operator in (ops.matmul, ops.conv)
+        )
         *others, last = [0, *(estimate(product(x.shape)) for x in weights if x.is_constant)]
         self._head = self._multiplied[-1:] if last < _SMALL_HEAD * sum(others) else []
 
