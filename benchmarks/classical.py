@@ -77,7 +77,9 @@ def measure(threads: int, paths: dict[str, Path]) -> Iterator[list[str]]:
                 a, b = times = [], []
                 engines = zip((ours, theirs), ("ours", "onnxruntime"), times, strict=True)
                 for _, (worker, engine, found) in itertools.product(range(ROUNDS), engines):
-                    found.append(worker.ask(engine=engine, path=str(path), rows=rows, threads=threads))
+                    found.append(
+                        worker.ask(engine=engine, path=str(path), rows=rows, threads=threads)
+                    )
                 cells += [f"{np.median(a) * 1e6:,.1f} µs", f"{speed_up(a, b):.2f}x"]
             yield cells
 

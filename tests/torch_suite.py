@@ -40,10 +40,18 @@ _UNCHECKED = re.compile(r"_unsafe.*|_segment_reduce.*|.*ctc_loss|.*embedding_bag
 _FIRST_ONLY = re.compile(r".*(grid_sample|conv_transpose|attention).*")
 # Eager computes these as sums of terms that cancel, so their small results have no exact digits.
 _CANCELLING = re.compile(r".*(tanhshrink|special.ndtr)")
-# Eager's loop skips a NaN that export's formula passes on, or takes a NaN score for a masked one.
-_NO_NAN = ("nn.functional.multi_margin_loss", "nn.functional.scaled_dot_product_attention")
+# Eager's loop skips a NaN that export's formula passes on, or takes a NaN score for a masked one,
+# or sorts slices with NaN into no order.
+_NO_NAN = (
+    "nn.functional.multi_margin_loss",
+    "nn.functional.scaled_dot_product_attention",
+    "unique",
+)
+# Eager loses digits of these in float64 and at extreme points, so SciPy judges them there, in
+# test_special_values.py.
+_ROUGH = re.compile(r"igammac?|.*(polygamma|zeta|airy_ai|bessel_[jy].|bessel_k1)")
 # Every result depends on every input, and which an infinity turns to NaN depends on the algorithm.
-_FINITE_ONLY = re.compile(r"fft.*")
+_FINITE_ONLY = re.compile(rf"fft.*|{_ROUGH.pattern}")
 _MISSING = re.compile("unsupported operators|complex|export failed")
 
 
@@ -62,8 +70,9 @@ class Case:
         supply = iter(tensors)
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda _: next(supply), self.arguments)
         results = [x for x in pytree.tree_leaves(self.op(*args, **kwargs)) if x is not None]
-        # Which of equal elements `topk` takes is left open.
-        if self.op.name == "topk" and tensors[0].dtype not in (torch.float32, torch.float64):
+        # Which of equal elements these take is left open.
+        has_ties = self.op.name == "topk" and tensors[0].dtype not in (torch.float32, torch.float64)
+        if has_ties or self.op.name in ("kthvalue", "mode"):
             return results[:1]
         return pytree.tree_map_only(torch.Tensor, _real, results)
 
@@ -94,6 +103,7 @@ def _cases(op, rng):
 
     supported = op.supported_dtypes("cpu")
     others = [t for name in _OTHER_TYPES.split() if (t := getattr(torch, name)) in supported]
+    others = [t for t in others if not _ROUGH.fullmatch(op.name) or t is torch.bfloat16]
     others = rng.sample(others, min(len(others), _OTHER_SAMPLES))
     first = [torch.float32] * (torch.float32 in supported)
     if not _is_elementwise(op):
@@ -110,7 +120,7 @@ def _cases(op, rng):
 
 def _is_elementwise(op):
     is_ufunc = isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)
-    return is_ufunc and not _CANCELLING.fullmatch(op.name)
+    return is_ufunc and not (_CANCELLING.fullmatch(op.name) or _ROUGH.fullmatch(op.name))
 
 
 def _is_usable(case):

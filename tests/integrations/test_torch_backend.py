@@ -385,3 +385,13 @@ def test_a_number_that_changes_becomes_an_input(builds):
     for gain in (2.0, 3.0, -1.5):
         assert_like_eager(run, model, torch.randn(3), gain)
     assert len(builds()) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
+def test_the_fast_path_of_an_encoder_layer_is_compiled(builds, options):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, **options).eval()
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    masks = (torch.ones(5, 5).triu(1).bool(), padding) if options else (None, padding)
+    assert_like_eager(compiled(layer), layer, torch.randn(2, 5, 16), *masks)
+    assert len(builds()) == 1

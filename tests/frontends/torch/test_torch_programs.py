@@ -100,7 +100,10 @@ def test_derived_sizes_are_held_to_their_root():
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (as_module(lambda x: x.lgamma() + x.digamma()), "operators: aten.digamma .*, aten.lgamma"),
+        (
+            as_module(lambda x: x.diag().inverse() + torch.rand(1)),
+            "operators: aten.linalg_inv_ex .*, aten.rand",
+        ),
         (nn.Dropout(), "training mode; call .eval"),
         (nn.BatchNorm1d(3), "training mode; call .eval"),
         (as_module(lambda x: x if x.sum() > 0 else -x), "torch.export failed.*data-dependent"),
@@ -135,3 +138,31 @@ def test_torch_is_needed_only_for_torch(tmp_path):
     )
     command = [sys.executable, "-c", code, tmp_path / "model.pt2"]
     assert "`torch` extra" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_a_slice_starts_where_data_says():
+    calls = ([tensor(6, 4), torch.tensor(n)] for n in (2, 0, -1, 9))
+    check(lambda x, n: (x[n.item() :] * 2, x[:, n.item() :].sum(1)), *calls)
+
+
+def test_scan_and_map_take_open_lengths():
+    loops = torch._higher_order_ops
+
+    def function(x, gain):
+        last, steps = loops.scan(lambda c, r: (c * gain + r, c - r), gain.clone(), x, reverse=True)
+        return last, steps, loops.map(lambda row: row * gain, x)
+
+    check(function, [tensor(5, 3), tensor(3)], [tensor(2, 3), tensor(3)])
+
+
+@pytest.mark.slow
+def test_operators_on_groups_take_open_sizes():
+    bags = [torch.nn.EmbeddingBag(9, 2, mode=mode, padding_idx=1) for mode in ("mean", "max")]
+
+    def function(x, ids):
+        found = (bag(ids, ids.new_tensor([0, 2, 2])) for bag in bags)
+        ranked = *x.median(0), *x.cummax(0), torch.ldexp(x, ids), x.histc(4), x.masked_select(x > 0)
+        return *found, *ranked, *ids.unique(return_counts=True), ids.bincount()
+
+    ids = torch.tensor([4, 1, 4, 0, 8, 4, 0])
+    check(as_module(function, *bags), [tensor(7), ids], [tensor(4), ids[:4]])

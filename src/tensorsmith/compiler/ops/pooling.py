@@ -197,6 +197,12 @@ def average_pool(
 
 
 @operator
+def sum_pool(x: Tensor, kernel: Steps, strides: Steps, pads: Pads, ceil_mode: bool) -> Tensor:
+    """The sum of each window."""
+    return _pool(x, _window(x, kernel, strides, pads, 1), sum_over, ceil=ceil_mode)
+
+
+@operator
 def lp_pool(
     x: Tensor,
     kernel: Steps | None = None,

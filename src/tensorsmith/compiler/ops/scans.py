@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from operator import add, mul
 
-from tensorsmith.compiler.ir.build import call, maximum, select
+from tensorsmith.compiler.ir.build import call, maximum, minimum, select
 from tensorsmith.compiler.ir.expr import Expr
 from tensorsmith.compiler.lang.loops import Loops
 from tensorsmith.compiler.lang.operations import Tensor
@@ -59,6 +59,14 @@ def cumsum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False)
 def cumprod(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False) -> Tensor:
     """The product of the elements up to each, which an `exclusive` product leaves out."""
     return _scan(mul, 1, x, axis, exclusive, reverse)
+
+
+@operator
+def running_extreme(x: Tensor, axis: int, largest: bool = True) -> Tensor:
+    """The largest or the smallest of the elements up to each."""
+    return _scan(
+        maximum if largest else minimum, x.dtype.limits[not largest], x, axis, False, False
+    )
 
 
 @operator

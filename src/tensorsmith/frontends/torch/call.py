@@ -152,15 +152,17 @@ _USUAL_OVERLOADS = (
 def converts(
     *names: str, table: dict[Any, Converter] = CONVERTERS
 ) -> Callable[[Converter], Converter]:
-    """Register a function of a `Call` and the arguments of these ATen operators.
+    """Register a function of a `Call` and the arguments of these operators, which are ATen's unless
+    they are named `space::name`.
 
     A name without an overload stands for the usual ones. PyTorch decomposes all that is not here.
     """
 
     def register(converter: Converter) -> Converter:
         for name in names:
-            family, _, overload = name.partition(".")
-            packet = getattr(torch.ops.aten, family)
+            space, _, local = name.rpartition("::")
+            family, _, overload = local.partition(".")
+            packet = getattr(getattr(torch.ops, space or "aten"), family)
             wanted = [overload] if overload else set(_USUAL_OVERLOADS) & set(packet.overloads())
             table.update({getattr(packet, one): converter for one in wanted})
         return converter

@@ -27,12 +27,14 @@ from tensorsmith.common.errors import (
     UnsupportedError,
 )
 from tensorsmith.common.files import StrPath, open_file
-from tensorsmith.frontends.torch import whole_rnns
+from tensorsmith.frontends.torch import observers, whole_rnns
 from tensorsmith.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS
+from tensorsmith.frontends.torch.rewrites import REWRITES
 
 FAKE_TENSORS = "torch._subclasses.fake_tensor"
 _LONGEST_MESSAGE = 1500
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_OF_STORAGE = (torch.ops.aten.sym_storage_offset.default, torch.ops.aten.sym_stride.int)
 _TRACING = re.compile(r"(torch|tensorsmith)\.")
 
 
@@ -94,7 +96,7 @@ def export(
             "torch.export does not take TorchScript", hint="pass the module that it was made from"
         )
     failed = "torch.export failed"
-    with ExitStack() as patches, silenced(FAKE_TENSORS):
+    with ExitStack() as patches, silenced(FAKE_TENSORS), observers.fixed_switches(module):
         while True:
             try:
                 with reporting(UnsupportedError, failed), whole_rnns.KeptWhole(), _Watched():
@@ -131,6 +133,9 @@ class _Watched(TorchFunctionMode):
             names = next(x for x in scopes if not _TRACING.match(x.get("__name__", "")))
             if "len" not in names:
                 raise _LengthNeeded(names)
+        if func in (torch.masked_select, torch.Tensor.masked_select):
+            # Tracing bounds the result by the first operand's size, before it is broadcast.
+            args = torch.functional.broadcast_tensors(*args)
         return func(*args, **(kwargs or {}))
 
 
@@ -175,17 +180,35 @@ def load(path: StrPath) -> ExportedProgram:
 
 
 def decompositions() -> dict[Any, Any]:
-    """PyTorch's rules for breaking down the operators that we lack."""
+    """PyTorch's rules and ours for breaking down the operators that we lack."""
     table = torch.export.default_decompositions().materialize()
     kept = CONVERTERS | COMPLEX_CONVERTERS
-    return {op: rule for op, rule in table.items() if op not in kept}
+    return {op: rule for op, rule in table.items() if op not in kept} | REWRITES
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """`program` without mutation, and with only the operators that we lack broken down."""
-    table = decompositions()
+    table = decompositions() | whole_rnns.DECOMPOSITIONS | observers.DECOMPOSITIONS
     with reporting(UnsupportedError, "PyTorch cannot decompose the program"):
-        result: ExportedProgram = program.run_decompositions(table | whole_rnns.DECOMPOSITIONS)
+        result: ExportedProgram = program.run_decompositions(table)
+    for part in result.graph_module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            _drop_checks_of_storage(part.graph)
     # A program that was loaded has its guards only as this text, which decomposing drops.
     result._guards_code = [*dict.fromkeys([*program._guards_code, *result._guards_code])]
     return result
+
+
+def _drop_checks_of_storage(graph: torch.fx.Graph) -> None:
+    """A slice that starts where data says comes with assertions about PyTorch's own memory."""
+    tainted: dict[torch.fx.Node, None] = {}
+    for node in graph.nodes:
+        is_number = node.op == "call_function" and not isinstance(
+            node.meta.get("val"), torch.Tensor
+        )
+        follows = is_number and any(x in tainted for x in node.all_input_nodes)
+        if follows or node.target in _OF_STORAGE:
+            tainted[node] = None
+    for node in reversed(tainted):
+        if not node.users:
+            graph.erase_node(node)

@@ -75,7 +75,7 @@ def _refuse_changes(program: ExportedProgram) -> None:
             )
         if str(spec.target).endswith("num_batches_tracked"):
             refuse_training("a batch normalisation")
-        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION):
+        if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.BUFFER_MUTATION, OutputKind.TOKEN):
             raise UnsupportedError(
                 f"the model changes its own {spec.target or spec.kind.name!r}",
                 hint="a buffer would become state: use register_buffer",

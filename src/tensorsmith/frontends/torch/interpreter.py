@@ -39,6 +39,7 @@ def operator_name(node: torch.fx.Node) -> str:
 
 def _is_complex(node: torch.fx.Node) -> bool:
     examples = [*(x.meta.get("val") for x in node.all_input_nodes), *node.args]
+    examples += [node.meta.get("val")] * (node.target is torch.ops.aten._to_copy.default)
     return any(
         x.is_complex() if isinstance(x, torch.Tensor) else isinstance(x, complex) for x in examples
     )

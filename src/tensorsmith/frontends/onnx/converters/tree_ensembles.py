@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith.common.errors import ModelError
+from tensorsmith.common.errors import ArgumentTypeError, ModelError
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.dtype import FLOAT64
-from tensorsmith.compiler.ops.validate import require_float
 from tensorsmith.frontends.onnx import ml_nodes as ml
 from tensorsmith.frontends.onnx.node import Node
 from tensorsmith.frontends.onnx.tree_tables import LEAF, MEMBER, Array, Forest, evaluate
@@ -118,7 +117,8 @@ def _plus(scores: Value, base: Array) -> Any:
 
 @ml.converts_ml("TreeEnsemble")
 def _ensemble(node: Node) -> Any:
-    require_float(x := node.input(0))
+    if not (x := node.input(0)).dtype.is_float:
+        raise ArgumentTypeError(f"its input must be floats, got {x.dtype}")
     scores = _scores(node, _numbered_forest(node), node.attribute("n_targets"))
     return ml.transformed(node, scores, x.dtype)
 

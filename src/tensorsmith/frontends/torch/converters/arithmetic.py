@@ -14,6 +14,7 @@ from tensorsmith.compiler.ir.dtype import BOOL, FLOAT16, UINT8
 from tensorsmith.compiler.ir.sizes import product, same_size
 from tensorsmith.compiler.ops import activations, logic, normalization, pointwise, reductions, scans
 from tensorsmith.compiler.ops.einsum import einsum
+from tensorsmith.compiler.ops.linear_algebra import determinant
 from tensorsmith.compiler.ops.matrix_products import matmul
 from tensorsmith.compiler.ops.movement import reshape, transpose
 from tensorsmith.compiler.ops.precision import working_dtype
@@ -348,6 +349,11 @@ def _add_product(
     scaled = times(call, matmul(a, b), alpha)
     # With a factor of 0 the bias may be uninitialised, and its NaNs do not spread.
     return scaled if _is_number(beta, 0) else scaled + times(call, bias, beta)
+
+
+@converts("_linalg_det")
+def _determinant(call: Call, x: Value) -> Any:
+    return determinant(x), None, None
 
 
 @converts("einsum")

@@ -1,4 +1,4 @@
-"""`torch.cond` and `torch.while_loop`."""
+"""`torch.cond`, `torch.while_loop`, `scan` and `map`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import torch
 from tensorsmith.compiler.graph.control_flow import Region
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.build import as_condition
-from tensorsmith.compiler.ir.expr import Const, Expr, Var
+from tensorsmith.compiler.ir.expr import TRUE, Const, Expr, Var
+from tensorsmith.compiler.ops.slicing import take_one
 from tensorsmith.frontends.torch.call import CONVERTERS, Call, Operand
 from tensorsmith.frontends.torch.interpreter import interpret
 
@@ -63,5 +64,21 @@ def _while_loop(
     return _unboxed(call.region, final, initial)
 
 
+def _scan(
+    call: Call,
+    step: torch.fx.GraphModule,
+    initial: Sequence[Value],
+    sequences: Sequence[Value],
+    others: Sequence[Operand],
+) -> list[Value]:
+    def body(trip: Region, counter: Var, carried: list[Value]) -> tuple[list[Value], None]:
+        rows = [take_one(trip.capture(x), counter, 0) for x in sequences]
+        return _tensors(call, trip, _run(step, [*carried, *rows, *others], trip)), None
+
+    return call.region.loop(sequences[0].shape[0], TRUE, initial, body)
+
+
+CONVERTERS[torch.ops.higher_order.scan] = _scan
+CONVERTERS[torch.ops.higher_order.map_impl] = lambda call, step, *rest: _scan(call, step, [], *rest)
 CONVERTERS[torch.ops.higher_order.cond] = _cond
 CONVERTERS[torch.ops.higher_order.while_loop] = _while_loop

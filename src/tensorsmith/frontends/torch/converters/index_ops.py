@@ -121,6 +121,13 @@ def _index(call: Call, x: Value, indices: Indices) -> Any:
     return transpose(found, selection.placement)
 
 
+@converts("masked_select")
+def _masked_select(call: Call, x: Value, mask: Value) -> Any:
+    shape = broadcast_shape(x.shape, mask.shape)
+    x, mask = (reshape(broadcast_to(one, shape), (-1,)) for one in (x, mask))
+    return _index(call, x, [mask])
+
+
 @converts("index_put")
 def _index_put(
     call: Call, x: Value, indices: Indices, values: Value, accumulate: bool = False

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from tensorsmith.common.errors import UnsupportedError
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.expr import Dim, Expr
-from tensorsmith.compiler.ops import normalization, pooling
+from tensorsmith.compiler.ir.sizes import product
+from tensorsmith.compiler.ops import activations, normalization, pointwise, pooling, reductions
 from tensorsmith.compiler.ops.attention import attention
 from tensorsmith.compiler.ops.convolution import conv
 from tensorsmith.compiler.ops.movement import reshape
-from tensorsmith.compiler.ops.precision import working_dtype
+from tensorsmith.compiler.ops.precision import widened, working_dtype
 from tensorsmith.compiler.ops.transposed import conv_transpose
 from tensorsmith.frontends.torch.call import Call, converts, refuse_training
 
@@ -97,10 +97,10 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor: int | None = None,
 ) -> Any:
-    if divisor is not None:
-        raise UnsupportedError("divisor_override is not supported")
     window = _window(rank, kernel, stride, padding, ceil_mode)
     batch = _batched(x, rank)
+    if divisor is not None:
+        return _like(x, pooling.sum_pool(widened(batch), **window) / divisor)
     return _like(x, pooling.average_pool(batch, count_include_pad=count_include_pad, **window))
 
 
@@ -135,9 +135,16 @@ def _layer_norm(
     return normalization.layer_norm(x, weight, bias, list(range(-len(shape), 0)), epsilon)
 
 
+def _statistics(x: Value, axes: Sequence[int], epsilon: float, keep: bool = False) -> Any:
+    """The mean and the inverse deviation, which the norms give for their backward passes."""
+    variance = reductions.variance(widened(x), axes, keep)
+    return reductions.mean(widened(x), axes, keep), pointwise.rsqrt(variance + epsilon)
+
+
 @converts("native_layer_norm")
-def _native_layer_norm(call: Call, *arguments: Any) -> Any:
-    return _layer_norm(call, *arguments), None, None
+def _native_layer_norm(call: Call, x: Value, shape: Sequence[Dim], *rest: Any) -> Any:
+    axes = list(range(-len(shape), 0))
+    return _layer_norm(call, x, shape, *rest), *_statistics(x, axes, rest[-1], keep=True)
 
 
 @converts("rms_norm")
@@ -155,7 +162,9 @@ def _rms_norm(
 @converts("native_group_norm")
 def _group_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) -> Any:
     *_sizes, groups, epsilon = rest
-    return normalization.group_norm(x, weight, bias, groups, epsilon), None, None
+    rows = reshape(x, (x.shape[0], groups, product(x.shape[1:]) // groups))
+    statistics = _statistics(rows, [2], epsilon)
+    return normalization.group_norm(x, weight, bias, groups, epsilon), *statistics
 
 
 @converts("_native_batch_norm_legit_no_training")
@@ -171,7 +180,8 @@ def _batch_norm(
 ) -> Any:
     ones = np.ones(np.array(mean.shape), mean.dtype.numpy)
     scale, shift = weight or ones, bias or 0 * ones
-    return normalization.batch_norm(x, scale, shift, mean, variance, epsilon), None, None
+    empty = call.graph.constant(ones[:0])
+    return normalization.batch_norm(x, scale, shift, mean, variance, epsilon), empty, empty
 
 
 @converts("_native_batch_norm_legit.no_stats")
@@ -181,7 +191,8 @@ def _batch_norm_of_batch(
     """Instance normalisation comes as this, with the samples laid out as channels."""
     shape = (-1, *[1] * (x.ndim - 2))
     scale, shift = (vector and reshape(vector, shape) for vector in (weight, bias))
-    return normalization.layer_norm(x, scale, shift, [0, *range(2, x.ndim)], rest[-1]), None, None
+    axes, epsilon = [0, *range(2, x.ndim)], rest[-1]
+    return normalization.layer_norm(x, scale, shift, axes, epsilon), *_statistics(x, axes, epsilon)
 
 
 @converts("native_dropout")
@@ -189,6 +200,15 @@ def _dropout(call: Call, x: Value, probability: float, train: bool | None) -> An
     if probability and train is not False:
         refuse_training("dropout")
     return x, None
+
+
+@converts("rrelu_with_noise_functional")
+def _random_relu(
+    call: Call, x: Value, noise: Value, low: float = 1 / 8, high: float = 1 / 3, train: bool = False
+) -> Any:
+    if train:
+        refuse_training("RReLU")
+    return activations.leaky_relu(x, (low + high) / 2), noise
 
 
 @converts("scaled_dot_product_attention")

@@ -13,8 +13,9 @@ from tensorsmith.compiler.ir.expr import Dim
 from tensorsmith.compiler.ir.sizes import product
 from tensorsmith.compiler.ops import indexing, logic, pointwise, reductions
 from tensorsmith.compiler.ops.movement import reshape, transpose
+from tensorsmith.compiler.ops.scans import running_extreme
 from tensorsmith.compiler.ops.sorting import top_k
-from tensorsmith.compiler.ops.validate import normal_axes
+from tensorsmith.compiler.ops.validate import normal_axes, normal_axis
 from tensorsmith.frontends.torch.call import Call, converts
 
 
@@ -34,6 +35,21 @@ def _sort(call: Call, x: Value, dim: int = -1, descending: bool = False) -> Any:
 def _stable_sort(call: Call, x: Value, *, stable: bool | None, **options: Any) -> Any:
     return _sort(call, x, **options)
 
+
+def _running(largest: bool, call: Call, x: Value, axis: int) -> Any:
+    """The index is that of the last element to reach the extreme so far."""
+    rows = reshape(x, x.shape or (1,))
+    axis = normal_axis(axis, rows.ndim)
+    extremes = running_extreme(rows, axis, largest)
+    places = call.sizing.arange(0, rows.shape[axis], 1, INT64)
+    places = reshape(places, (*places.shape, *[1] * (rows.ndim - 1 - axis)))
+    reaches = logic.bitwise_or(logic.equal(rows, extremes), logic.is_nan(rows))
+    indices = running_extreme(logic.where(reaches, places, 0), axis)
+    return reshape(extremes, x.shape), reshape(indices, x.shape)
+
+
+converts("cummax")(partial(_running, True))
+converts("cummin")(partial(_running, False))
 
 _RANK_ROUNDINGS = {"higher": pointwise.ceil, "nearest": pointwise.round}
 

@@ -5,6 +5,7 @@ No graph holds a complex type, so each is a pair of real values.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from tensorsmith.compiler.ir.build import call as intrinsic
 from tensorsmith.compiler.ir.build import cast
 from tensorsmith.compiler.ir.expr import Dim
 from tensorsmith.compiler.ir.sizes import product
-from tensorsmith.compiler.ops import pointwise
+from tensorsmith.compiler.ops import logic, pointwise
 from tensorsmith.compiler.ops.broadcasting import broadcast_shape
 from tensorsmith.compiler.ops.fourier import dft
 from tensorsmith.compiler.ops.movement import broadcast_to, reshape, stack
@@ -55,7 +56,13 @@ def _angle(call: Call, z: Complex) -> Any:
     return pointwise.atan2(z.imag, z.real)
 
 
-@takes_complex("_conj", "conj_physical")
+@converts("angle")
+def _angle_of_real(call: Call, x: Value) -> Any:
+    x = call.tensor(x)
+    return logic.where(logic.is_nan(x), x, call.tensor(logic.less(x, 0)) * math.pi)
+
+
+@takes_complex("_conj", "conj_physical", "_conj_physical")
 def _conjugate(call: Call, z: Complex) -> Complex:
     return Complex(z.real, -z.imag)
 
@@ -63,6 +70,17 @@ def _conjugate(call: Call, z: Complex) -> Complex:
 def _parts(call: Call, z: Any) -> tuple[Value, Value]:
     real, imag = (z.real, z.imag) if isinstance(z, Complex | complex) else (z, 0)
     return call.tensor(real), call.tensor(imag)
+
+
+@takes_complex("_to_copy")
+def _converted(call: Call, z: Any, **_: Any) -> Any:
+    return _complex(call, *_parts(call, z)) if call.node.meta["val"].is_complex() else z.real
+
+
+@takes_complex("constant_pad_nd")
+def _padded(call: Call, z: Complex, widths: Sequence[Dim], value: complex = 0) -> Complex:
+    pad = CONVERTERS[call.node.target]
+    return Complex(pad(call, z.real, widths, value.real), pad(call, z.imag, widths, value.imag))
 
 
 @takes_complex("mul")
