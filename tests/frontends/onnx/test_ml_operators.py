@@ -134,7 +134,7 @@ def test_sets_and_shared_nodes():
 
 @pytest.mark.slow
 def test_the_other_operators():
-    model = model_of(others(), 3)
+    model = model_of(others(), 4)
     module = ts.compile(model)
     assert_same(list(module.run(FEED).values()), onnx_runtime(model, FEED))
     with pytest.raises(ts.Error, match="known categories"):

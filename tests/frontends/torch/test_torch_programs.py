@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
-from torch_cases import as_module, assert_like_eager, tensor
+from torch_cases import as_module, assert_like_eager, check, tensor
 
 import tensorsmith as ts
 
@@ -101,7 +101,7 @@ def test_derived_sizes_are_held_to_their_root():
     ("model", "message"),
     [
         (
-            as_module(lambda x: x.diag().inverse() + torch.rand(1)),
+            as_module(lambda x: x[:, :2].inverse() + torch.rand(1)),
             "operators: aten.linalg_inv_ex .*, aten.rand",
         ),
         (nn.Dropout(), "training mode; call .eval"),

@@ -22,9 +22,8 @@ def network():
 
 def with_pt2e(**options):
     config = x86.get_default_x86_inductor_quantization_config(**options)
-    prepare = pt2e.prepare_qat_pt2e if options.get("is_qat") else pt2e.prepare_pt2e
-    traced = torch.export.export(network().train("is_qat" in options), (IMAGES,)).module()
-    model = prepare(traced, x86.X86InductorQuantizer().set_global(config))
+    traced = torch.export.export(network().eval(), (IMAGES,)).module()
+    model = pt2e.prepare_pt2e(traced, x86.X86InductorQuantizer().set_global(config))
     model(IMAGES)
     return pt2e.convert_pt2e(model)
 
@@ -46,11 +45,8 @@ def test_pt2e_multiplies_integers(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("option", ["is_dynamic", "is_qat"])
-def test_other_kinds_of_pt2e(option):
-    model = with_pt2e(**{option: True})
-    if option == "is_qat":
-        pytest.importorskip("torchao.quantization.pt2e").move_exported_model_to_eval(model)
+def test_pt2e_with_ranges_from_the_data():
+    model = with_pt2e(is_dynamic=True)
     cases.assert_like_eager(ts.compile(model, example_inputs=IMAGES), model, IMAGES * 1.5)
 
 

@@ -188,8 +188,9 @@ def decompositions() -> dict[Any, Any]:
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """`program` without mutation, and with only the operators that we lack broken down."""
-    table = decompositions() | whole_rnns.DECOMPOSITIONS | observers.DECOMPOSITIONS
-    with reporting(UnsupportedError, "PyTorch cannot decompose the program"):
+    table = decompositions() | whole_rnns.DECOMPOSITIONS
+    failed = "PyTorch cannot decompose the program"
+    with reporting(UnsupportedError, failed), observers.unchanging(program.graph_module):
         result: ExportedProgram = program.run_decompositions(table)
     for part in result.graph_module.modules():
         if isinstance(part, torch.fx.GraphModule):

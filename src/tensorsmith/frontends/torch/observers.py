@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tensorsmith.common.errors import UnsupportedError
 
@@ -41,20 +40,31 @@ def fixed_switches(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-@torch.library.custom_op("tensorsmith::observed_fake_quant", mutates_args=())
-def _observed(
-    x: Tensor, buffers: list[Tensor], low: int, high: int, axis: int, per_row: bool, symmetric: bool
-) -> Tensor:
-    raise NotImplementedError("it exists only in traces")
+_FUSED = torch.ops.aten.fused_moving_avg_obs_fake_quant.default
+_UNCHANGING = "tensorsmith::observed_fake_quant"
+torch.library.define(
+    _UNCHANGING,
+    "(Tensor x, Tensor observes, Tensor quantizes, Tensor least, Tensor most, Tensor scale, "
+    "Tensor zero, float rate, int low, int high, int axis, bool rows=False, bool even=False) "
+    "-> Tensor",
+)
+torch.library.register_fake(_UNCHANGING, lambda x, *_: torch.empty_like(x))
 
 
-_observed.register_fake(lambda x, *_: torch.empty_like(x))
+@contextmanager
+def unchanging(module: torch.fx.GraphModule) -> Iterator[None]:
+    """The fused fake quantiser declares that it writes its buffers, which would make them state.
+    Meanwhile, an operator that only reads them stands in."""
+    nodes = [node for node in module.graph.nodes if node.target is _FUSED]
 
+    def point_at(operator: Any) -> None:
+        for node in nodes:
+            node.target = operator
+        if nodes:
+            module.recompile()
 
-def _unchanging(x: Tensor, *arguments: Any) -> Any:
-    """PyTorch's own operator declares that it writes its buffers, which would make them state."""
-    buffers, (_, *options) = arguments[:6], arguments[6:]
-    return _observed(x, list(buffers), *[*options, False, False][:5])
-
-
-DECOMPOSITIONS = {torch.ops.aten.fused_moving_avg_obs_fake_quant.default: _unchanging}
+    point_at(torch.ops.tensorsmith.observed_fake_quant.default)
+    try:
+        yield
+    finally:
+        point_at(_FUSED)

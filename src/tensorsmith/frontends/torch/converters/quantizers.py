@@ -65,6 +65,7 @@ def _quantize(call: Call, x: Value, scale: Operand, zero: Operand, *rest: Any) -
 
 @converts(f"{_PT2E}quantize_per_channel")
 def _quantize_channels(call: Call, x: Value, scale: Value, zero: Value, *rest: Any) -> Any:
+    x = call.tensor(x, FLOAT64) if scale.dtype is FLOAT64 else x
     return _levels(call, x, scale, zero, rest[0], rest[1:3], call.dtype)
 
 
@@ -131,9 +132,9 @@ def _learned(call: Call, x: Value, scale: Value, zero: Value, *rest: Any) -> Any
 
 
 @converts("tensorsmith::observed_fake_quant")
-def _observed(call: Call, x: Value, buffers: list[Value], *options: Any) -> Any:
+def _observed(call: Call, x: Value, *arguments: Any) -> Any:
     """The scale follows from the range that was observed, which eager works out in every call."""
-    arrays = list(map(constant_value, buffers))
+    arrays = list(map(constant_value, arguments[:6]))
     if any(array is None for array in arrays):
         raise UnsupportedError("its switches and its range must be the model's own buffers")
     observes, quantizes, least, *_, scale, zero = state = list(map(torch.tensor, arrays))
@@ -141,7 +142,7 @@ def _observed(call: Call, x: Value, buffers: list[Value], *options: Any) -> Any:
         refuse_observing()
     if not quantizes.any():
         return x
-    low, high, axis, *flags = options
+    _, low, high, axis, *flags = arguments[6:]
     sample = torch.zeros(least.numel())
     torch.fused_moving_avg_obs_fake_quant(sample, *state, 0.0, low, high, 0, *flags)
     tables = (call.graph.constant(table.numpy()) for table in (scale, zero))
