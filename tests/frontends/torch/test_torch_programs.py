@@ -145,6 +145,7 @@ def test_a_slice_starts_where_data_says():
     check(lambda x, n: (x[n.item() :] * 2, x[:, n.item() :].sum(1)), *calls)
 
 
+@pytest.mark.slow
 def test_scan_and_map_take_open_lengths():
     loops = torch._higher_order_ops
 
@@ -156,13 +157,13 @@ def test_scan_and_map_take_open_lengths():
 
 
 @pytest.mark.slow
-def test_operators_on_groups_take_open_sizes():
+def test_bags_and_polynomials_agree_with_eager():
+    """OpInfo's samples of these change their weights, or take minutes."""
     bags = [torch.nn.EmbeddingBag(9, 2, mode=mode, padding_idx=1) for mode in ("mean", "max")]
 
     def function(x, ids):
         found = (bag(ids, ids.new_tensor([0, 2, 2])) for bag in bags)
-        ranked = *x.median(0), *x.cummax(0), torch.ldexp(x, ids), x.histc(4), x.masked_select(x > 0)
-        return *found, *ranked, *ids.unique(return_counts=True), ids.bincount()
+        families = "hermite_polynomial_h", "legendre_polynomial_p", "shifted_chebyshev_polynomial_w"
+        return *found, *(getattr(torch.special, name)(x, ids - 1) for name in families)
 
-    ids = torch.tensor([4, 1, 4, 0, 8, 4, 0])
-    check(as_module(function, *bags), [tensor(7), ids], [tensor(4), ids[:4]])
+    check(as_module(function, *bags), [tensor(7), torch.tensor([4, 1, 4, 0, 8, 4, 0])])

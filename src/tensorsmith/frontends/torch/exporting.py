@@ -10,6 +10,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from traceback import walk_stack
 from typing import Any
 
@@ -179,9 +180,15 @@ def load(path: StrPath) -> ExportedProgram:
             return torch.export.load(file)
 
 
+@lru_cache(maxsize=1)
+def _default_table(_operators: int) -> dict[Any, Any]:
+    """It takes a tenth of a second, and changes only when a library defines more operators."""
+    return torch.export.default_decompositions().materialize()
+
+
 def decompositions() -> dict[Any, Any]:
     """PyTorch's rules and ours for breaking down the operators that we lack."""
-    table = torch.export.default_decompositions().materialize()
+    table = _default_table(len(torch._C._dispatch_get_all_op_names()))
     kept = CONVERTERS | COMPLEX_CONVERTERS
     return {op: rule for op, rule in table.items() if op not in kept} | REWRITES
 
