@@ -103,7 +103,8 @@ def _on_each_part(call: Call, z: Complex, *args: Any, **kwargs: Any) -> Complex:
     return Complex(*(convert(call, part, *args, **kwargs) for part in (z.real, z.imag)))
 
 
-_MOVES = "alias clone expand flip index permute select.int slice squeeze.dims unsqueeze view"
+_MOVES = "alias clone expand flip index permute select.int slice squeeze.dim squeeze.dims"
+_MOVES += " unsqueeze view"
 takes_complex(*_MOVES.split())(_on_each_part)
 takes_complex("sym_size.int")(lambda call, z, axis: z.real.shape[axis])
 takes_complex("_assert_tensor_metadata")(lambda *_, **__: None)
