@@ -31,6 +31,7 @@ from tensorsmith.common.files import StrPath, open_file
 from tensorsmith.frontends.torch import observers, whole_rnns
 from tensorsmith.frontends.torch.call import COMPLEX_CONVERTERS, CONVERTERS
 from tensorsmith.frontends.torch.rewrites import REWRITES
+from tensorsmith.frontends.torch.traceable import STAND_INS
 
 FAKE_TENSORS = "torch._subclasses.fake_tensor"
 _LONGEST_MESSAGE = 1500
@@ -134,10 +135,7 @@ class _Watched(TorchFunctionMode):
             names = next(x for x in scopes if not _TRACING.match(x.get("__name__", "")))
             if "len" not in names:
                 raise _LengthNeeded(names)
-        if func in (torch.masked_select, torch.Tensor.masked_select):
-            # Tracing bounds the result by the first operand's size, before it is broadcast.
-            args = torch.functional.broadcast_tensors(*args)
-        return func(*args, **(kwargs or {}))
+        return STAND_INS.get(func, func)(*args, **(kwargs or {}))
 
 
 def size_names(
