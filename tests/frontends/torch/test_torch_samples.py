@@ -9,7 +9,7 @@ import pytest
 SUITE = Path(__file__).parents[2] / "torch_suite.py"
 SHARES = 4
 # How many operators compile. A share takes four minutes, so CI has room for every other one.
-AGREEING = {0: 124, 2: 119}
+AGREEING = {0: 144, 2: 139}
 
 
 @pytest.mark.slow

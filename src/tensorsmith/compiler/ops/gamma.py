@@ -137,7 +137,7 @@ def polygamma(x: Tensor, order: int = 0) -> Tensor:
 
     def higher(b: Loops, x: Expr) -> Expr:
         s = b.scalar(order + 1, FLOAT64).value
-        return (-1) ** (order + 1) * _exp(_lgamma(b, s)) * _zeta(b, s, x)
+        return _exp(_lgamma(b, s)) * _zeta(b, s, x) * (1 if order % 2 else -1)
 
     return per_element("polygamma", {0: _digamma, 1: _trigamma}.get(order, higher), x)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
+from operator import or_
 
 from tensorsmith.compiler.ir.build import as_index, cast, maximum, minimum, reinterpret, select
 from tensorsmith.compiler.ir.dtype import as_dtype
@@ -83,7 +84,7 @@ def walk_trees(
 def _descend(b: Loops, keys: Tensor, row: Expr, nodes: Tensor, roots: list[Expr]) -> list[Expr]:
     """Take `row` down from all `roots` in step, so that the only branch is the one at the end."""
     places = [b.scalar(root, nodes.dtype, "node") for root in roots]
-    with b.while_(lambda: reduce(Expr.__or__, (nodes[x.value, WIDTH] for x in places)) != 0):
+    with b.while_(lambda: reduce(or_, (nodes[x.value, WIDTH] for x in places)) != 0):
         for place in places:
             at = place.value
             is_inside = keys[row, nodes[at, FEATURE]] - nodes[at, LOW] < nodes[at, WIDTH]

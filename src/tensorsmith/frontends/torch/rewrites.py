@@ -49,7 +49,7 @@ def _add_products(bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
 def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, left, right = weight.shape
     mapped = functional.linear(y, weight.reshape(outputs * left, right))
-    result = (mapped.unflatten(-1, (outputs, left)) * x.unsqueeze(-2)).sum(-1, dtype=x.dtype)
+    result = (torch.unflatten(mapped, -1, (outputs, left)) * x.unsqueeze(-2)).sum(-1, dtype=x.dtype)
     return result if bias is None else result + bias
 
 
@@ -69,7 +69,7 @@ def _put(x: Tensor, places: Tensor, values: Tensor, accumulate: bool = False) ->
     return x.flatten().index_put([places.flatten()], values.flatten(), accumulate).view(x.shape)
 
 
-def _scatter_through(view: Callable[..., Tensor], x: Tensor, values: Tensor, *args: Any) -> Tensor:
+def _scatter_through(view: Callable[..., Tensor], x: Tensor, values: Tensor, *args: Any) -> Any:
     return _put(x, view(torch.arange(x.numel()).view(x.shape), *args), values)
 
 
@@ -92,7 +92,7 @@ def _index_reduce(
 
 def _ranked(pick: Callable[[Tensor], Tensor], x: Tensor, axis: int, keep: bool) -> Any:
     """The element at the place that `pick` finds in each sorted row, and its index."""
-    values, indices = torch.atleast_1d(x).movedim(axis, -1).sort(stable=True)
+    values, indices = x.reshape(x.shape or (1,)).movedim(axis, -1).sort(stable=True)
     place = pick(values)
     found = (one.gather(-1, place) for one in (values, indices))
     return tuple(one.movedim(-1, axis) if keep and x.ndim else one.squeeze(-1) for one in found)
@@ -185,7 +185,7 @@ def _in_edges(
 
 
 @_rewrites("_histogramdd_from_bin_cts")
-def _in_bins(x: Tensor, counts: Sequence[int], *, range: Any = None, **options: Any) -> Tensor:  # noqa: A002
+def _in_bins(x: Tensor, counts: Sequence[int], *, range: Any = None, **options: Any) -> Any:  # noqa: A002
     return _in_edges(x, _edges(x, counts, range=range), **options)
 
 
@@ -215,7 +215,9 @@ def _multi_head_attention(
 ) -> Any:
     """The fast path of `nn.MultiheadAttention`. Whatever in its mask is not zero hides a key."""
     parts = zip((query, key, value), weight.chunk(3), bias.chunk(3), strict=True)
-    q, k, v = (functional.linear(*x).unflatten(-1, (heads, -1)).transpose(1, 2) for x in parts)
+    q, k, v = (
+        torch.unflatten(functional.linear(*x), -1, (heads, -1)).transpose(1, 2) for x in parts
+    )
     if mask is not None:
         mask = (mask[:, None, None] if mask_type == 1 else mask) == 0
     weights = None

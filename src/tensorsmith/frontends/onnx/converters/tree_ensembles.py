@@ -29,11 +29,11 @@ def _floats(node: Node, name: str, *counts: int) -> Array:
     return array.astype(np.float64 if is_double else np.float32)
 
 
-def _tests(node: Node, thresholds: str, count: int) -> list[Array]:
+def _tests(node: Node, thresholds: str, count: int) -> tuple[Array, Array, Array]:
     """The features, the thresholds, and where NaN passes."""
     takes_nan = _integers(node, "nodes_missing_value_tracks_true", count, 0) != 0
     features = _integers(node, "nodes_featureids", count)
-    return [features, _floats(node, thresholds, count), np.resize(takes_nan, count)]
+    return features, _floats(node, thresholds, count), np.resize(takes_nan, count)
 
 
 def _named_forest(node: Node, kind: str) -> Forest:
@@ -48,7 +48,7 @@ def _named_forest(node: Node, kind: str) -> Forest:
         raise ModelError("two nodes of a tree have the same id")
 
     def find(in_trees: Array, wanted: Array) -> Array:
-        found = order[np.searchsorted(ascending[:-1], in_trees << 32 ^ wanted)]
+        found: Array = order[np.searchsorted(ascending[:-1], in_trees << 32 ^ wanted)]
         for at in np.flatnonzero((trees[found] != in_trees) | (ids[found] != wanted)):
             raise ModelError(f"tree {in_trees[at]} has no node {wanted[at]}")
         return found

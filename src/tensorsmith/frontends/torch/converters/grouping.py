@@ -142,7 +142,7 @@ def _embedding_bag(
     return joined, None, None, None
 
 
-_SEGMENTS = {"sum": ("add", 0), "mean": ("add", 0), "prod": ("mul", 1)}
+_SEGMENTS = {"sum": ("add", 0.0), "mean": ("add", 0.0), "prod": ("mul", 1.0)}
 _SEGMENTS |= {"max": ("max", -math.inf), "min": ("min", math.inf)}
 
 

@@ -144,6 +144,6 @@ def _observed(call: Call, x: Value, *arguments: Any) -> Any:
         return x
     _, low, high, axis, *flags = arguments[6:]
     sample = torch.zeros(least.numel(), 1)
-    torch.fused_moving_avg_obs_fake_quant(sample, *state, 0.0, low, high, 0, *flags)
+    torch.ops.aten.fused_moving_avg_obs_fake_quant(sample, *state, 0.0, low, high, 0, *flags)
     tables = (call.graph.constant(table.numpy()) for table in (scale, zero))
     return _fake_quantize_channels(call, x, *tables, axis, low, high)
