@@ -18,6 +18,7 @@ from transcription import STORY, peer, speak
 
 import tensorsmith as ts
 from tensorsmith import text
+from tensorsmith.measure.checking.peers import open_check
 from tensorsmith.text.audio import read_audio
 
 pytestmark = pytest.mark.slow
@@ -129,6 +130,11 @@ def test_windows_of_a_model_that_never_stops_in_threads(folder):
 def test_bad_arguments(folder, audio, options, message):
     with pytest.raises(ts.Error, match=message):
         text.load_transcriber(folder / "seeded.so").stream(audio, **options)
+
+
+def test_it_passes_check(folder):
+    library = ts.load_module(folder / "seeded.so")
+    assert open_check(folder / "seeded", ts.compile, library).run({}, {}).agrees
 
 
 def test_the_other_kind_of_library_is_refused(folder):

@@ -23,3 +23,9 @@ def test_an_affine_index_reaches_both_ends(random):
     here = (POINTS[n] == random.randint(1, 9)) & (POINTS[free] == random.randint(-5, 5))
     assert (value(span.first)[here] == value(index)[here].min()).all(), index
     assert (value(span.last)[here] == value(index)[here].max()).all(), index
+
+
+def test_a_stride_that_is_a_difference_keeps_the_span_exact():
+    simplify = Simplifier().assuming(n > 0)
+    span = span_of(i * (n - 1), {i}, simplify)
+    assert span.first is simplify(i.start * (n - 1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from tensorsmith.compiler.ir.build import as_index, maximum, minimum
@@ -64,16 +64,29 @@ class _Spans:
         if not self._varies(index):
             return Span(index, index)
         first = last = as_index(0)
-        for monomial, coefficient in self._simplify.polynomial(index).terms.items():
-            span = self._of_term(monomial, coefficient)
-            if span is None:
+        for varying, scale in self._terms(index):
+            if (span := self._of_term(varying, scale)) is None:
                 return self._constant(index)
             first, last = first + span.first, last + span.last
         return Span(first, last)
 
-    def _of_term(self, monomial: tuple[Expr, ...], coefficient: int) -> Span | None:
-        varying = [atom for atom in monomial if self._varies(atom)]
-        scale = Polynomial({tuple(a for a in monomial if not self._varies(a)): coefficient})
+    def _terms(self, index: Expr) -> Iterator[tuple[tuple[Expr, ...], Polynomial]]:
+        """What varies in each term, and the rest. `i * n - i` is one, if `n - 1` has a sign."""
+        scales: dict[tuple[Expr, ...], dict[tuple[Expr, ...], int]] = {}
+        for monomial, coefficient in self._simplify.polynomial(index).terms.items():
+            fixed = tuple(atom for atom in monomial if not self._varies(atom))
+            scales.setdefault(tuple(filter(self._varies, monomial)), {})[fixed] = coefficient
+        for varying, terms in scales.items():
+            whole = Polynomial(terms)
+            if varying and len(terms) > 1 and self._has_sign(whole.to_expr()):
+                yield varying, whole
+            else:
+                yield from ((varying, Polynomial({fixed: n})) for fixed, n in terms.items())
+
+    def _has_sign(self, factor: Expr) -> bool:
+        return self._simplify.proves(factor >= 0) or self._simplify.proves(factor <= 0)
+
+    def _of_term(self, varying: tuple[Expr, ...], scale: Polynomial) -> Span | None:
         factor = scale.to_expr()
         if not varying:
             return Span(factor, factor)
@@ -82,7 +95,7 @@ class _Spans:
             return Span(factor * span.first, factor * span.last)
         if span and self._simplify.proves(factor <= 0):
             return Span(factor * span.last, factor * span.first)
-        return self._constant(Polynomial({monomial: coefficient}).to_expr())
+        return self._constant((Polynomial({varying: 1}) * scale).to_expr())
 
     def _of_atom(self, atom: Expr) -> Span | None:
         match atom:

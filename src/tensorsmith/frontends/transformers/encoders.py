@@ -79,7 +79,7 @@ def _labels(config: Any) -> list[str] | None:
 
 
 def _inputs(name: str, model: Any) -> dict[str, _Input]:
-    taken, inputs = inspect.signature(model.forward).parameters, {}
+    taken, inputs = inspect.signature(model.forward).parameters, dict[str, _Input]()
     if "input_ids" in taken:
         has_types = getattr(model.config, "type_vocab_size", 0) > 1
         usual = [key for key in _TEXT if has_types or key != "token_type_ids"]

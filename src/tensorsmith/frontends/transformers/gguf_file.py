@@ -13,10 +13,9 @@ from unittest.mock import patch
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers import modeling_gguf_pytorch_utils as theirs
+from transformers import AutoModelForCausalLM, AutoTokenizer, modeling_gguf_pytorch_utils
 from transformers.initialization import no_init_weights
-from transformers.integrations.gguf import read_gguf_metadata
+from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from tensorsmith.common.errors import ModelError, UnsupportedError, originating_in
 from tensorsmith.common.files import open_file
@@ -29,6 +28,8 @@ from tensorsmith.frontends.transformers.checkpoint import reading
 from tensorsmith.frontends.transformers.gguf_settings import completed_config
 from tensorsmith.frontends.transformers.tracing import Stored
 
+_THEIRS: Any = modeling_gguf_pytorch_utils
+_LOADER: Any = AutoModelForCausalLM
 _DECODERS = """falcon gemma2 gemma3 gemma4 gpt2 llama minimax-m2 nemotron phi3 qwen2 qwen2moe
 qwen3 qwen3moe stablelm starcoder2"""
 # A file names one token that ends a text, and a turn of a chat may end with another.
@@ -53,7 +54,7 @@ class GgufFile:
             self._weights = [x for x in tensors if not x.name.startswith("rope_")]
             rotations = (x for x in tensors if x.name.startswith("rope_"))
             self._tables = {x.name.removesuffix(".weight"): x.data for x in rotations}
-            self._settings = theirs.load_gguf_checkpoint(path)["config"]
+            self._settings = _THEIRS.load_gguf_checkpoint(path)["config"]
             self._config = completed_config(self._settings, own, self._tables)
 
     def _require_whole_decoder(self, own: dict[str, Any], names: tuple[str, ...]) -> None:
@@ -71,7 +72,7 @@ class GgufFile:
     def _reading(self) -> Iterator[None]:
         """gguf takes seconds over a vocabulary, so transformers gets the reader that is open."""
         opened = patch.object(gguf, "GGUFReader", lambda _: self._reader)
-        quiet = patch.object(theirs, "tqdm", lambda items, **_: items)
+        quiet = patch.object(_THEIRS, "tqdm", lambda items, **_: items)
         with reading(self._path), originating_in(self._path), opened, quiet:
             yield
 
@@ -101,7 +102,7 @@ class GgufFile:
     def widened(self) -> Any:
         """The model as transformers itself loads it, in float32."""
         options = {"config": self._config, "dtype": torch.float32}
-        return self._ready(self._pretrained(AutoModelForCausalLM, **options))
+        return self._ready(self._pretrained(_LOADER, **options))
 
     def model(self, *, rounds: bool) -> tuple[Any, Stored]:
         """With `rounds`, a product with a quantised weight may round its activations."""
@@ -111,7 +112,7 @@ class GgufFile:
             _require_fit(weights := self._read_weights(outline), outline)
             model, packed = self._empty_model(), Stored()
             for name, tensor in model.state_dict(keep_vars=True).items():
-                if len(planes := weights.get(name, ())) == 1:
+                if len(planes := weights.get(name, [])) == 1:
                     tensor.data = planes[0]
                 elif planes:
                     packed[id(tensor)] = partial(_dequantized, planes, rounds)
@@ -119,7 +120,7 @@ class GgufFile:
 
     def _empty_model(self) -> Any:
         with no_init_weights():
-            model = AutoModelForCausalLM.from_config(self._config, dtype=torch.float32)
+            model = _LOADER.from_config(self._config, dtype=torch.float32)
         model.tie_weights()
         return model
 
@@ -130,8 +131,10 @@ class GgufFile:
 
     def _read_weights(self, model: Any) -> dict[str, list[torch.Tensor]]:
         """transformers renames and reorders each plane as it would the floats."""
-        processor = theirs.TENSOR_PROCESSORS.get(self._kind, theirs.TensorProcessor)(self._settings)
-        names = theirs.get_gguf_hf_weights_map(model, processor, self._kind)
+        processor = _THEIRS.TENSOR_PROCESSORS.get(self._kind, _THEIRS.TensorProcessor)(
+            self._settings
+        )
+        names = _THEIRS.get_gguf_hf_weights_map(model, processor, self._kind)
         found: list[dict[str, Any]] = [{}, {}, {}]
         kinds: dict[str, Any] = {}
         for tensor in self._weights:

@@ -34,7 +34,7 @@ def finish_last_token_alone(program: ExportedProgram, attentions: list[Node]) ->
         if _leading_sizes(node) != _leading_sizes(inputs[-1]):
             # Such as a size, which is worked out again from what has a token in each row.
             return node if node in inputs else graph.node_copy(node, last)
-        narrowed = graph.call_function(torch.narrow, (node,))
+        narrowed: Node = graph.call_function(torch.narrow, (node,))
         narrowed.meta[CONVERTER] = _last_token
         return narrowed
 
