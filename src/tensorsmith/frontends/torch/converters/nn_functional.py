@@ -10,7 +10,6 @@ import numpy as np
 
 from tensorsmith.compiler.graph.graph import Value
 from tensorsmith.compiler.ir.expr import Dim, Expr
-from tensorsmith.compiler.ir.sizes import product
 from tensorsmith.compiler.ops import activations, normalization, pointwise, pooling, reductions
 from tensorsmith.compiler.ops.attention import attention
 from tensorsmith.compiler.ops.convolution import conv
@@ -162,8 +161,8 @@ def _rms_norm(
 @converts("native_group_norm")
 def _group_norm(call: Call, x: Value, weight: Value, bias: Value, *rest: Any) -> Any:
     *_sizes, groups, epsilon = rest
-    rows = reshape(x, (x.shape[0], groups, product(x.shape[1:]) // groups))
-    statistics = _statistics(rows, [2], epsilon)
+    rows = reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    statistics = _statistics(rows, list(range(2, rows.ndim)), epsilon)
     return normalization.group_norm(x, weight, bias, groups, epsilon), *statistics
 
 
