@@ -41,6 +41,13 @@ def _sources(program: ExportedProgram) -> list[Any]:
     return [source(spec) for spec in program.graph_signature.input_specs]
 
 
+def _spelled_out(node: Node) -> tuple[Any, ...]:
+    """`x[:n]` is traced with no start where `n` is open, and with 0 where it is fixed."""
+    if node.target is torch.ops.aten.slice.Tensor and node.args[2:3] == (None,):
+        return *node.args[:2], 0, *node.args[3:]
+    return node.args
+
+
 def _results(
     module: GraphModule, sources: list[Any], sizes: Numbers, numbering: dict[str, int]
 ) -> str:
@@ -68,7 +75,7 @@ def _results(
             if is_reshaping and kind(node) == kind(node.args[0]):
                 values[node] = values[node.args[0]]
             else:
-                operands = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                operands = torch.fx.map_arg((_spelled_out(node), node.kwargs), values.__getitem__)
                 text = repr((node.target, operands, kind(node)))
                 values[node] = f"value {numbering.setdefault(text, len(numbering))}"
     return repr(torch.fx.map_arg(module.graph.output_node().args, values.__getitem__))
