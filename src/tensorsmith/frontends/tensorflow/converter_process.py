@@ -58,9 +58,11 @@ def _export(model: Any, folder: Path) -> None:
 
 def _convert(folder: Path, keys: list[str]) -> bytes:
     import tensorflow as tf
+    from tensorflow.lite.python.lite import TFLiteSavedModelConverterV2
 
     def converted(*, lowers_lists: bool) -> bytes:
-        converter = tf.lite.TFLiteConverter.from_saved_model(str(folder), keys)
+        # `from_saved_model` would first revive the objects, and fails on an optimiser of Keras 2.
+        converter = TFLiteSavedModelConverterV2(str(folder), {"serve"}, keys)
         # With these, it leaves what it lacks in the file, and our reader names all that we lack.
         converter.allow_custom_ops = True
         converter.target_spec.supported_ops = {

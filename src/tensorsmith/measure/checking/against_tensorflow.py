@@ -66,6 +66,10 @@ class SavedModelCheck(_ConvertedCheck):
     def _call(self, inputs: Arrays) -> Mapping[str, Any]:
         import tensorflow as tf
 
-        loaded = tf.saved_model.load(str(saved_model_folder(self.path)), tags=["serve"])
-        function = loaded.signatures[signature_keys(self._model)[0]]
-        return dict(function(**{name: tf.constant(x) for name, x in inputs.items()}))
+        tf.get_logger().setLevel("ERROR")
+        # A session revives no objects, and so also takes what older versions wrote.
+        with tf.compat.v1.Session(graph=tf.Graph()) as session:
+            folder, key = str(saved_model_folder(self.path)), signature_keys(self._model)[0]
+            signature = tf.compat.v1.saved_model.load(session, ["serve"], folder).signature_def[key]
+            feed = {signature.inputs[name].name: x for name, x in inputs.items()}
+            return dict(session.run({name: y.name for name, y in signature.outputs.items()}, feed))
