@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tensorsmith.compiler.ir.build import const, minimum, select
@@ -113,7 +113,5 @@ class Packing:
         if same_size(sums.shape[column], 1):
             return sums
         only = None if same_size(sums.shape[row], 1) else row
-        plan = Product(
-            only, column, self.instruction, self.format, depth, often_one_row, True, decoded
-        )
-        return plan.of(sums)
+        plan = Product(only, column, self.instruction, self.format, depth, is_filled=True)
+        return replace(plan, often_one_row=often_one_row, decoded=decoded).of(sums)

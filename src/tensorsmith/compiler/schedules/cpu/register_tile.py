@@ -17,6 +17,7 @@ from tensorsmith.compiler.lang.stage import Stage
 from tensorsmith.compiler.products.instruction_source import intrinsic
 from tensorsmith.compiler.products.instructions import Instruction
 from tensorsmith.compiler.products.plans import Product
+from tensorsmith.compiler.products.weight_formats import Format
 from tensorsmith.compiler.schedules.cpu.dataflow import Dataflow
 from tensorsmith.compiler.schedules.cpu.machine import Machine, volume
 from tensorsmith.compiler.schedules.cpu.shared_steps import (
@@ -26,6 +27,7 @@ from tensorsmith.compiler.schedules.cpu.shared_steps import (
 )
 
 _ROW_VECTORS = 8
+_PAIRED_ROWS = 6
 _UNROLLED_VECTORS = 2
 
 
@@ -65,14 +67,8 @@ class Tile:
         """`rows` is how many are computed at one place, if not all."""
         instruction = total.product.instruction
         lanes, columns = machine.lanes(instruction.total), total.column.extent
-        width = machine.tile_vectors * lanes
-        # Its weights must stay in the cache, beside the next ones. A narrower tile reads the left
-        # operand more often, which must then be there too.
-        room = machine.processor.l2_bytes // 2
-        is_deep = estimate(total.lefts[0].buffer.nbytes) <= room < total.column_bytes * width
-        may_narrow = machine.tile_vectors > 2 and _reads_panels(flow, total, width // 2)
-        is_narrow = may_narrow and bool(machine.choices.pick("narrow tile", is_deep, (0, 1)))
-        width //= 2 if is_narrow else 1
+        is_narrow = _is_narrow(flow, total, machine)
+        width = machine.tile_vectors * lanes // (2 if is_narrow else 1)
         # An intrinsic takes only whole vectors.
         is_ragged = bool(instruction.statement) and not same_size(columns % lanes, 0)
         vectors = -(-(width if is_ragged else min(estimate(columns), width)) // lanes)
@@ -80,27 +76,42 @@ class Tile:
         if total.row is not None:
             height = machine.tile_rows(rows or total.row.extent, vectors, taller=is_narrow)
         in_order = total.product.format.block > 1 or _reads_panels(flow, total, width)
-        repack = total.rows > 2 * height and not in_order
-        if instruction.statement:
+        repack = total.rows > 2 * height and not in_order and total.product.decoded is None
+        if instruction.rows > 1:
+            height, multiple = _PAIRED_ROWS, width if is_ragged else 1
+        elif instruction.statement:
             operands = instruction.vectors * (machine.tile_vectors + 1) + instruction.spare
             height = min(height, (machine.processor.registers - operands) // machine.tile_vectors)
             height = machine.choices.pick("integer tile rows", height, range(2, height))
             multiple = width if is_ragged else 1
-            height = 6 if instruction.rows > 1 else height
         else:
             multiple, stored = _padding(total, width, lanes), total.rights[0].buffer.shape[-1]
             is_padded = in_order and isinstance(stored, int) and stored % multiple == 0
             is_padded |= total.product.is_filled
             multiple = multiple if total.row is not None and (repack or is_padded) else 1
         if total.row is None and multiple == 1:
-            # One row runs at the speed of memory, which is higher for several streams than for one.
-            width = lanes * machine.choices.pick("vectors to a row", _ROW_VECTORS, (2, 4))
-            is_large = total.column_bytes * estimate(columns) >= machine.processor.l2_bytes
-            if is_large and machine.lacks_tasks(
-                product(a.extent for a in total.batch) * columns // width
-            ):
-                width = CACHE_LINE // instruction.total.size
+            width = _width_of_one_row(total, machine)
         return Tile(height, width, multiple, repack)
+
+
+def _is_narrow(flow: Dataflow, total: Sum, machine: Machine) -> bool:
+    """A tile's weights must stay in the cache, beside the next one's. Half the width reads the
+    left operand twice as often, which must then be there too."""
+    width = machine.tile_vectors * machine.lanes(total.product.instruction.total)
+    if machine.tile_vectors <= 2 or not _reads_panels(flow, total, width // 2):
+        return False
+    room = machine.processor.l2_bytes // 2
+    is_deep = estimate(total.lefts[0].buffer.nbytes) <= room < total.column_bytes * width
+    return bool(machine.choices.pick("narrow tile", is_deep, (0, 1)))
+
+
+def _width_of_one_row(total: Sum, machine: Machine) -> int:
+    """It runs at the speed of memory, which is higher for several streams than for one."""
+    dtype, columns = total.product.instruction.total, total.column.extent
+    width = machine.lanes(dtype) * machine.choices.pick("vectors to a row", _ROW_VECTORS, (2, 4))
+    is_large = total.column_bytes * estimate(columns) >= machine.processor.l2_bytes
+    tasks = product(axis.extent for axis in total.batch) * columns // width
+    return CACHE_LINE // dtype.size if is_large and machine.lacks_tasks(tasks) else width
 
 
 def _reads_panels(flow: Dataflow, total: Sum, width: int) -> bool:
@@ -175,6 +186,13 @@ def multiply_tile(
         stage.tensorize(lane, *intrinsic(instruction, lanes))
     else:
         stage.vectorize(columns)
+
+
+def decode_in_vectors(stage: Stage, stored: Format) -> None:
+    step, column = stage.op.axis
+    _, steps = stage.split(step, stored.block)
+    stage.unroll(stage.split(steps, stored.period)[1])
+    stage.vectorize(column)
 
 
 def store_runs_together(flow: Dataflow, stage: Stage, product: Product) -> None:

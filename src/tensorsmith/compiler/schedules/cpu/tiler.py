@@ -18,6 +18,7 @@ from tensorsmith.compiler.schedules.cpu.register_tile import (
     Sum,
     Tile,
     accumulate_in_registers,
+    decode_in_vectors,
     multiply_tile,
     pack_right,
     store_runs_together,
@@ -52,14 +53,13 @@ def schedule_product(
     product = stage.op.plan or recognise(flow.op(stage))
     if not isinstance(product, Product) or not _suits_a_tile(flow, Sum(product, flow.op(stage))):
         return []
-    encoding, decoded = product.format, None
+    decoded = None
     if product.decoded is not None and product.row is not None:
-        decoded = flow.schedule[product.decoded]
+        decode_in_vectors(decoded := flow.schedule[product.decoded], product.format)
         product = replace(product, format=plain(product.decoded.dtype))
     sums, store, parts = epilogue(flow, stage)
     total, runs = Sum(product, flow.op(sums)), product.instruction.steps > 1
     tile, pairs = Tile.choose(flow, total, machine, rows), product.instruction.rows > 1
-    tile = replace(tile, repack=False) if decoded else tile
     chain = [] if runs or decoded else _feeding_rows(flow, sums, total)
     if chain or store.site:
         band = machine.choices.pick("tiles to a band", _BAND_TILES, (1, 2, 8)) if chain else None
@@ -72,13 +72,11 @@ def schedule_product(
 
     if runs and not pairs:
         store_runs_together(flow, sums, product)
-    packed = pack_right(flow, sums, total, tile) if tile.repack else None
-    if tile.multiple > 1:
-        sums.compute_root()
-        sums = flow.schedule[flow.schedule.pad(sums.op.output(0), total.column, tile.multiple)]
-    if pairs:
-        sums.compute_root()
-        sums = flow.schedule[flow.schedule.pad(sums.op.output(0), sums.op.axis[-2], tile.height)]
+    packed = pack_right(flow, sums, total, tile) if tile.repack else decoded
+    for at, multiple in ((product.column, tile.multiple), (-2, tile.height if pairs else 1)):
+        if multiple > 1:
+            sums.compute_root()
+            sums = flow.schedule[flow.schedule.pad(sums.op.output(0), sums.op.axis[at], multiple)]
     tiled = [] if total.row is None else parts[total.row], parts[total.column]
     # One row takes as long as its weights do to arrive.
     work = volume([*sums.op.axis, *sums.op.reduce_axis])
@@ -92,13 +90,6 @@ def schedule_product(
     for producer in chain:
         producer.compute_at(store, *task)
         align_rows(producer)
-    if decoded:
-        decoded.compute_at(store, *task)
-        step, column = decoded.op.axis
-        _, steps = decoded.split(step, encoding.block)
-        decoded.unroll(decoded.split(steps, encoding.period)[1])
-        decoded.vectorize(column)
-        return [stage, sums, store, decoded]
     if packed and (chain or store.site):
         # All the bands share one packing.
         distribute(packed, packed.leaves[:-2], volume(packed.op.axis))
@@ -107,7 +98,7 @@ def schedule_product(
     elif blocks.streams:
         for weights in total.weights:
             store.prefetch(weights, task[0], blocks.shares)
-    return [stage, sums, store]
+    return [stage, sums, store, *filter(None, [decoded])]
 
 
 def schedule_blockwise(
