@@ -46,6 +46,8 @@ bench: $(VENV)/bench.installed
 	$(BIN)/python benchmarks/task_counts.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/quantization.py
+	$(BIN)/python benchmarks/classical.py
+	$(BIN)/python benchmarks/tflite_speed.py
 	$(BIN)/python benchmarks/language_models.py
 	$(BIN)/python benchmarks/transcription.py
 	$(BIN)/python benchmarks/gpu_speed.py

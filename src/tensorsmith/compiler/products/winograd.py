@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import add
+from typing import Any
 
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
@@ -176,10 +177,8 @@ def winograd_conv(
         return sum_over(data[t, a, b, c] * weights[panel, a, b, c, lane], c)
 
     width, depth = panels[0].shape[-1], packing.depth
-    made, weights = None, transformed
-    if weights is None:
-        made = _filter_steps(panels, packing, tile)
-        weights = transpose(made[1], _POINTS_FIRST)
+    made = _filter_steps(panels, packing, tile) if transformed is None else None
+    weights: Any = transpose(made[1], _POINTS_FIRST) if made else transformed
     half_data, data = _along_both_axes(
         "data", partial(_transform_data, tile), patch, ((tiles,), side, side, depth)
     )
