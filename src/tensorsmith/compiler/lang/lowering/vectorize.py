@@ -94,7 +94,16 @@ def _lanes(loop: For, vector_bytes: int) -> int:
     widest = max((expr.dtype.size for expr in exprs if expr.dtype is not INDEX), default=4)
     lanes = max(vector_bytes // widest, 1)
     waits = any(isinstance(expr, Call) and expr.function in _LONG_CHAINS for expr in exprs)
+    waits |= any(_is_rational(expr) for expr in exprs)
     return lanes * _INTERLEAVED if waits and isinstance(loop.extent, Const) else lanes
+
+
+def _is_rational(expr: Expr) -> bool:
+    """Whether `expr` divides by a polynomial in Horner's form, which is a long chain too."""
+    match expr:
+        case Binary("/", _, Binary("+", Binary("*", Binary("+")), Const())):
+            return expr.dtype.is_float
+    return False
 
 
 def _in_vectors(loop: For, lanes: int, simplify: Simplifier) -> Stmt:
