@@ -39,11 +39,11 @@ def compile(  # noqa: A001
 ) -> CompiledModule:
     """Compile a model into a module with one function, `main`.
 
-    `model` is an ONNX or .pt2 file, an `onnx.ModelProto`, an `ExportedProgram`, a `ts.Graph`, or a
-    PyTorch module with the `example_inputs` and `dynamic_shapes` that `torch.export` takes.
-    It may also be a Gluon block, either of the two files that MXNet exports, or a language model's
-    folder or name on the hub. A dict of models gives a function for each key, and the options
-    that name inputs are then dicts by those keys.
+    `model` is an ONNX, .pt2, TensorFlow Lite, Keras, GGUF or MXNet file, a SavedModel, a Hugging
+    Face folder or name, an `onnx.ModelProto`, an `ExportedProgram`, a Gluon block, a `ts.Graph`, or
+    a PyTorch module with the `example_inputs` and `dynamic_shapes` that `torch.export` takes.
+    A dict of models gives a function for each key, and the options that name inputs are then dicts
+    by those keys.
     `weights` is how large weights are stored: "f32", "f16", "bf16", "q8", "q6" or "q4".
     `precision` is what products with them multiply in, where the processor gains by it: "f32",
     "bf16" or "f16". Sums stay float32.

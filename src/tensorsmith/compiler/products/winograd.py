@@ -18,7 +18,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import add
-from typing import Any
 
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
@@ -177,8 +176,11 @@ def winograd_conv(
         return sum_over(data[t, a, b, c] * weights[panel, a, b, c, lane], c)
 
     width, depth = panels[0].shape[-1], packing.depth
-    made = _filter_steps(panels, packing, tile) if transformed is None else None
-    weights: Any = transpose(made[1], _POINTS_FIRST) if made else transformed
+    if transformed is None:
+        made = _filter_steps(panels, packing, tile)
+        weights: Tensor = transpose(made[1], _POINTS_FIRST)
+    else:
+        made, weights = None, transformed
     half_data, data = _along_both_axes(
         "data", partial(_transform_data, tile), patch, ((tiles,), side, side, depth)
     )
