@@ -1,4 +1,5 @@
 import os
+import signal
 
 # The peers must not report home, and a test must not depend on the user's settings.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -18,6 +19,8 @@ settings.register_profile(
     phases=[Phase.explicit, Phase.generate],  # Examples are seeds, which do not shrink.
 )
 settings.load_profile("seeded")
+# A background job ignores Ctrl-C, and so would every command that a test starts and interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

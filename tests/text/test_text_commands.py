@@ -183,5 +183,5 @@ def test_a_wheel_gives_the_language_model(library, model, tmp_path, monkeypatch)
         assert b"Requires-Dist: tokenizers" in wheel.read("tiny_talker-1.dist-info/METADATA")
     monkeypatch.syspath_prepend(tmp_path)
     both = model, import_module("tiny_talker").load()
-    ours, packaged = ("".join(one.generate("a b", max_tokens=4, temperature=0)) for one in both)
+    ours, packaged = ("".join(one.generate("Once", max_tokens=20, temperature=0)) for one in both)
     assert packaged == ours != ""

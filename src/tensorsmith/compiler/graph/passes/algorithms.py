@@ -117,9 +117,13 @@ def _cost(conv: Node, tile: int) -> int:
 
 def _worth_storing(graph: Graph, tiles: Mapping[Node, int]) -> set[Node]:
     """The convolutions whose transformed filters the library has room for. Small ones gain most,
-    since they stay in the cache."""
+    since they stay in the cache. Those that the model holds narrow stay so."""
     constants = {x for node in graph.nodes for x in node.inputs if x.data is not None}
     room = max(sum(x.data.nbytes for x in constants if x.data is not None) * _GROWTH, 1 << 20)
-    sizes = {conv: _filter_bytes(conv, n) for conv, n in tiles.items() if not _streams(conv, n)}
+    sizes = {
+        conv: _filter_bytes(conv, tile)
+        for conv, tile in tiles.items()
+        if conv.inputs[1].data is not None and not _streams(conv, tile)
+    }
     smallest_first = sorted(sizes, key=sizes.__getitem__)
     return {conv for conv in smallest_first if (room := room - sizes[conv]) >= 0}
