@@ -15,8 +15,9 @@ demo: $(VENV)/demo.installed
 test: $(VENV)/test.installed
 	$(BIN)/pytest -n auto -m "not slow"
 
+# The tests fill the cores, so more processes for one compilation would only cost their start.
 test-slow: $(VENV)/test.installed
-	$(BIN)/pytest -n auto --dist worksteal -m slow
+	TENSORSMITH_JOBS=1 $(BIN)/pytest -n auto --dist worksteal -m slow
 
 test-all: test test-slow
 
@@ -72,5 +73,5 @@ $(VENV)/lowest.installed: $(VENV)/test.installed
 $(VENV)/bench.installed: export CMAKE_ARGS := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF
 
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -5,6 +5,8 @@ import signal
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ.pop("TENSORSMITH_THREADS", None)
+# Tests run side by side, and the peers' threads would spin on cores that others need.
+os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 from emulation.backends import gpu_backend  # noqa: F401 (a fixture)

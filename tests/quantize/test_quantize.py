@@ -232,6 +232,13 @@ def test_a_model_with_nothing_to_quantise_is_refused():
 
 
 @slow
+def test_convolutions_need_data():
+    graph = ts.Graph()
+    graph.output("y", ts.ops.conv(graph.input("x", (1, 256, 9, 9)), normal(256, 256, 1, 1)))
+    with pytest.raises(ts.Error, match="convolutions need typical inputs"):
+        quantize(graph, mixed=False)
+
+
 def test_the_command_writes_a_library_and_reports(tmp_path):
     model, matrix = (
         parse("m (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }"),
@@ -241,7 +248,7 @@ def test_the_command_writes_a_library_and_reports(tmp_path):
     save(model, tmp_path / "m.onnx")
     (tmp_path / "data").mkdir()
     command = ("compile", "m.onnx", "--quantize", "int8")
-    assert "give --calibration" in fails(*command, folder=tmp_path)
+    assert "give --calibration" in fails(*command, "--max-error=1", folder=tmp_path)
     command += ("--calibration", "data")
     assert "no arrays in data" in fails(*command, folder=tmp_path)
     np.save(tmp_path / "data/a.npy", normal(20, 64))

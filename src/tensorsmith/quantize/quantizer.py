@@ -131,7 +131,8 @@ def _without_data(
 ) -> Quantized:
     convolutions = [layer for layer in layers if layer.is_conv and layer not in reasons]
     chosen = [layer for layer in layers if layer.by_rows and layer not in reasons]
-    if sum(layer.gain for layer in convolutions) > max(sum(layer.gain for layer in chosen), 0):
+    most = sum(layer.gain for layer in convolutions) > sum(layer.gain for layer in chosen)
+    if convolutions and (most or not chosen):
         raise ArgumentError("convolutions need typical inputs", hint="give --calibration DATA")
     result = Insertion(graph, chosen, Calibration({}, {})).fixed(chosen)
     result.files_read = read

@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from tensorsmith.common.errors import ArgumentError
+
 _PROCESS, _GROUPS = Path("/proc/self"), Path("/sys/fs/cgroup")
 _PINNING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 
@@ -22,8 +24,16 @@ def usable_processors() -> int:
     return min([len(_allowed()), *(max(int(quota + 0.5), 1) for quota in _quotas())])
 
 
+def build_jobs() -> int:
+    """How many cores compile."""
+    setting = os.environ.get("TENSORSMITH_JOBS", "").strip()
+    if setting and not (setting.isdecimal() and int(setting)):
+        raise ArgumentError(f"TENSORSMITH_JOBS is {setting!r}, expected a positive number")
+    return int(setting or usable_processors())
+
+
 def build_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(usable_processors(), initializer=unpin)
+    return ThreadPoolExecutor(build_jobs(), initializer=unpin)
 
 
 def unpin(process: int = 0) -> None:

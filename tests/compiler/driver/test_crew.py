@@ -1,5 +1,6 @@
 """Kernels are compiled side by side, and each only once."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,11 @@ from tensorsmith.compiler.driver.recipe import Recipe
 from tensorsmith.compiler.driver.worker_process import Worker
 
 WIDTHS = range(3, 13)
+
+
+@pytest.fixture(autouse=True)
+def _on_all_cores(monkeypatch):
+    monkeypatch.delenv("TENSORSMITH_JOBS", raising=False)
 
 
 def chain(seed=0, last=ops.relu):
@@ -43,7 +49,7 @@ def test_any_number_of_jobs_gives_the_same_bytes(cache, tmp_path):
     for jobs in (1, 3):
         cache(str(jobs))
         with (
-            mock.patch.object(crew, "usable_processors", return_value=jobs),
+            mock.patch.dict(os.environ, TENSORSMITH_JOBS=str(jobs)),
             mock.patch.object(Worker, "call", autospec=True, side_effect=Worker.call) as calls,
         ):
             found.add(library(chain(), tmp_path / "chain.so"))

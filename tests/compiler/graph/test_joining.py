@@ -64,5 +64,6 @@ def test_a_graph_for_the_executor_has_a_tensor_for_each_kernel(tmp_path):
     compiled(fire, (1, 16, 14, 18)).export_library(files[0], params=files[1], graph=files[2])
     executor = ts.GraphExecutor(files[2].read_text(), ts.load_module(files[0]), 1, 0)
     executor.load_params(files[1].read_bytes())
-    executor.run(x=(x := normal(1, 16, 14, 18)))
+    executor.set_input("x", x := normal(1, 16, 14, 18))
+    executor.run()
     assert_close(executor.get_output(0).numpy(), fire(x)[0])

@@ -21,7 +21,7 @@ from tensorsmith.compiler.driver.worker_process import Worker
 from tensorsmith.compiler.ir.program import Kernel, Program
 from tensorsmith.compiler.lang.operations import LoopOp, operations
 from tensorsmith.compiler.lang.pickling import pack, unpack
-from tensorsmith.runtime.cores import build_pool, usable_processors
+from tensorsmith.runtime.cores import build_jobs, build_pool
 
 # A process takes as long to start as about this many kernels do.
 _KERNELS_TO_A_WORKER = 4
@@ -121,7 +121,7 @@ def _print_all(
         for kernel in taken():
             keep(kernel, print_with(worker, kernel.recipe))
 
-    count = min(usable_processors() - 1, len(queue) // _KERNELS_TO_A_WORKER, _MOST_WORKERS)
+    count = min(build_jobs() - 1, len(queue) // _KERNELS_TO_A_WORKER, _MOST_WORKERS)
     workers = [Worker() for _ in range(count)]
     for worker in workers:
         stack.callback(worker.close)
