@@ -12,7 +12,7 @@ import tensorsmith as ts
 
 # The axes that stay open in each input, where None is as the file has them, and the sizes to time.
 CASES = {
-    "minilm": (None, [{"length": 128}, {"length": 23}, {"batch": 4, "length": 301}]),
+    "minilm": (None, [{"length": 128}, {"length": 23}, {"length": 5}, {"batch": 4, "length": 301}]),
     "distilgpt2": (None, [{"length": 1, "past": 128}, {"length": 100, "past": 1}]),
     "text_reader": (None, [{"length": 320}]),
     "vocoder": (None, [{"length": 100}]),

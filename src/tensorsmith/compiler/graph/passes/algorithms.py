@@ -26,7 +26,7 @@ from tensorsmith.compiler.products.winograd import TILE_SIZES, transform_filters
 # Costs, in multiply-adds at full speed: of bringing one weight from memory, of transforming one
 # point of a filter, and one of a tile for one channel, on the way in or out.
 _WEIGHT_COST, _FILTER_COST, _TRANSFORM_COST = 10, 11, 12
-_CACHED_BYTES, _FEW_TILES = 2 << 20, 24
+_CACHED_BYTES, _FEW_TILES = 2 << 20, 32
 # Transformed filters add at most this share to a model's weights.
 _GROWTH = 0.25
 
@@ -90,9 +90,9 @@ def _chosen_tile(node: Node, blocking: Blocking) -> int:
 
 
 def _count(conv: Node, tile: int) -> int:
-    """About how many tiles cover the result."""
+    """About how many tiles cover the result. An open batch is often 1, and sometimes more."""
     images, _, *sides = conv.outputs[0].shape
-    return estimate(images, 1) * math.prod(-(-estimate(side) // tile) for side in sides)
+    return estimate(images, 2) * math.prod(-(-estimate(side) // tile) for side in sides)
 
 
 def _filter_bytes(conv: Node, tile: int) -> int:
@@ -110,7 +110,7 @@ def _cost(conv: Node, tile: int) -> int:
         return 9 * filters * channels * max(_count(conv, 1), _WEIGHT_COST)
     tiles = _count(conv, tile)
     is_large = _filter_bytes(conv, tile) > _CACHED_BYTES
-    each = tiles + _FILTER_COST if is_large else max(tiles, _WEIGHT_COST)
+    each = max(tiles, _WEIGHT_COST) + (_FILTER_COST if is_large else 0)
     transforms = tiles * (filters + channels) * _TRANSFORM_COST
     return (tile + 2) ** 2 * (filters * channels * each + transforms)
 

@@ -57,7 +57,7 @@ class Machine:
         vectors = vectors or self.tile_vectors
         tallest = (self.processor.registers - 1) // self.tile_vectors - 1
         if vectors < self.tile_vectors and (taller or vectors == 1):
-            tallest = _MOST_ROWS if taller else _BUSY_ACCUMULATORS
+            tallest = _MOST_ROWS if taller and isinstance(rows, int) else _BUSY_ACCUMULATORS
         if not isinstance(rows, int):
             return self.choices.pick("tile rows", tallest, range(3, tallest))
 

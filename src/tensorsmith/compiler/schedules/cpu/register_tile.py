@@ -101,7 +101,9 @@ def _is_narrow(flow: Dataflow, total: Sum, machine: Machine) -> bool:
     if machine.tile_vectors <= 2 or not _reads_panels(flow, total, width // 2):
         return False
     room = machine.processor.l2_bytes // 2
-    is_deep = estimate(total.lefts[0].buffer.nbytes) <= room < total.column_bytes * width
+    # A convolution's open batch is often 1.
+    left = estimate(total.lefts[0].buffer.nbytes, 1 if total.op.reduce_axis[1:] else 64)
+    is_deep = left <= room < total.column_bytes * width
     return bool(machine.choices.pick("narrow tile", is_deep, (0, 1)))
 
 
