@@ -37,8 +37,9 @@ def test_a_sample_of_the_node_tests():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shard", range(SHARDS))
-def test_all_node_tests(shard):
+@pytest.mark.parametrize("shard", range(0, SHARDS, 2))
+def test_half_of_the_node_tests(shard):
+    """CI has no room for all. `python tests/onnx_suite.py` runs them."""
     assert_as_on_record(list(onnx_suite.batches(onnx_suite.cases()))[shard::SHARDS])
 
 

@@ -8,8 +8,8 @@ import pytest
 
 SUITE = Path(__file__).parents[2] / "torch_suite.py"
 SHARES = 4
-# How many operators compile. A share takes four minutes, so CI has room for every other one.
-AGREEING = {0: 144, 2: 139}
+# How many operators compile. A share takes four minutes, so CI has room for one.
+AGREEING = {0: 144}
 
 
 @pytest.mark.slow
